@@ -1,0 +1,1 @@
+"""Pipeline parallelism in one process, for unmodified PyTorch models."""

@@ -1,0 +1,20 @@
+"""Every private PyTorch name that pipehelper relies on, so that a new release is checked in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+NormBase = nn.modules.batchnorm._NormBase
+no_function_modes = torch._C.DisableTorchFunction
+push_function_mode = torch._C._push_on_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+
+
+def version(tensor: Tensor) -> int | None:
+    """How often the tensor was written in place. Inference tensors keep no count."""
+    return None if tensor.is_inference() else tensor._version

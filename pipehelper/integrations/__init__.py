@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Each depends on the core, never the reverse."""
