@@ -1,0 +1,8 @@
+"""Lets `python -m pipehelper` stand in for the `pipehelper` command."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

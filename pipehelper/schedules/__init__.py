@@ -1,0 +1,24 @@
+"""Schedules as plain data: build, check, time and draw them. Nothing here needs torch or a device."""
+
+from .costs import Costs
+from .named import NAMES, auto, backward_only, build, forward_only, layout
+from .schedule import Kind, Schedule, Turn
+from .simulator import simulate, validate
+from .timeline import Span, Timeline
+
+__all__ = [
+    "NAMES",
+    "Costs",
+    "Kind",
+    "Schedule",
+    "Span",
+    "Timeline",
+    "Turn",
+    "auto",
+    "backward_only",
+    "build",
+    "forward_only",
+    "layout",
+    "simulate",
+    "validate",
+]
