@@ -1,0 +1,216 @@
+"""The kinds of container that a batch is made of: how each is read, rebuilt and edited.
+
+Rebuilding calls no constructor where it can be avoided. Constructors validate, convert and derive fields, and
+their signatures differ from class to class.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import OrderedDict, UserDict, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from types import MemberDescriptorType
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Attribute(str):
+    """A key in a path that is spelt ``.name`` rather than ``['name']``."""
+
+    __slots__ = ()
+
+
+class Kind:
+    """A kind of container. The defaults suit sequences."""
+
+    def keys(self, node: Any) -> Iterable[Hashable]:
+        return range(len(node))
+
+    def values(self, node: Any) -> Iterable[Any]:
+        return node
+
+    def items(self, node: Any) -> Iterable[tuple[Hashable, Any]]:
+        return zip(self.keys(node), self.values(node), strict=True)
+
+    def build(self, node: Any, values: Sequence[Any]) -> Any:
+        """Return a container like ``node`` that holds ``values`` under the same keys."""
+        raise NotImplementedError
+
+    def is_mutable(self, node: Any) -> bool:
+        return False
+
+    def edit(self, node: Any, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+        """Make in ``node`` the changes that lead from the entries ``before`` to those ``after``."""
+        raise NotImplementedError
+
+
+class _Tuple(Kind):
+    def keys(self, node: Any) -> Iterable[Hashable]:
+        names = getattr(node, "_fields", ())
+        return map(Attribute, names) if len(names) == len(node) else range(len(node))
+
+    def build(self, node: Any, values: Sequence[Any]) -> Any:
+        cls = type(node)
+        if cls is tuple:
+            return tuple(values)
+        if hasattr(cls, "n_sequence_fields"):  # A structseq, such as the result of torch.max.
+            return cls(values)
+        return _with_attributes(tuple.__new__(cls, values), attributes(node))
+
+
+class _List(Kind):
+    def build(self, node: Any, values: Sequence[Any]) -> Any:
+        if type(node) is list:
+            return list(values)
+        new = list.__new__(type(node))
+        list.extend(new, values)
+        return _with_attributes(new, attributes(node))
+
+    def is_mutable(self, node: Any) -> bool:
+        return True
+
+    def edit(self, node: Any, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+        if len(before) != len(after) or _changed(before, after):
+            list.__setitem__(node, slice(None), after.values())
+
+
+class _Mapping(Kind):
+    def keys(self, node: Any) -> Iterable[Hashable]:
+        return node.keys()
+
+    def values(self, node: Any) -> Iterable[Any]:
+        return node.values()
+
+    def build(self, node: Any, values: Sequence[Any]) -> Any:
+        entries = dict(zip(node, values))  # noqa: B905 (the keyword alone costs a fifth of a small rebuild)
+        cls = type(node)
+        if cls is dict:
+            return entries
+        if isinstance(node, dict):
+            return _dict_like(node, entries)
+        if isinstance(node, UserDict):
+            return _with_attributes(object.__new__(cls), attributes(node) | {"data": entries})
+        try:
+            return cls(entries)  # A shallow copy would share its hidden storage with the original.
+        except TypeError as error:
+            raise TypeError(
+                f"cannot rebuild a {cls.__name__}, since {cls.__name__}(a_dict) fails. Pass a dict instead."
+            ) from error
+
+    def is_mutable(self, node: Any) -> bool:
+        return isinstance(node, MutableMapping)
+
+    def edit(self, node: Any, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+        for key in before.keys() - after.keys():
+            node.pop(key, None)
+        for key, value in _changed(before, after).items():
+            node[key] = value
+
+
+class _Object(Kind):
+    """All of an object's attributes. A dataclass's fields alone would miss what ``__post_init__`` derived."""
+
+    def keys(self, node: Any) -> Iterable[Hashable]:
+        return map(Attribute, attributes(node))
+
+    def values(self, node: Any) -> Iterable[Any]:
+        return attributes(node).values()
+
+    def build(self, node: Any, values: Sequence[Any]) -> Any:
+        return _with_attributes(object.__new__(type(node)), dict(zip(attributes(node), values, strict=True)))
+
+    def is_mutable(self, node: Any) -> bool:
+        return not getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+
+    def edit(self, node: Any, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+        for name in before.keys() - after.keys():
+            with suppress(AttributeError):
+                object.__delattr__(node, name)
+        _with_attributes(node, {str(name): value for name, value in _changed(before, after).items()})
+
+
+TUPLE, LIST, MAPPING, OBJECT = _Tuple(), _List(), _Mapping(), _Object()
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of(cls: type, caches: bool = False) -> Kind | None:
+    """The kind of container that instances of ``cls`` are, or ``None`` if they are leaves."""
+    if issubclass(cls, (torch.Tensor, torch.Size, nn.Module)):
+        return None
+    if is_cache(cls) and not caches:
+        return None
+    if issubclass(cls, tuple):
+        return TUPLE
+    if issubclass(cls, list):
+        return LIST
+    if issubclass(cls, Mapping):
+        return MAPPING
+    return OBJECT if dataclasses.is_dataclass(cls) or is_cache(cls) else None
+
+
+def is_cache(cls: type) -> bool:
+    """Whether ``cls`` is a key-value cache, or a layer of one, as transformers writes them."""
+    return callable(getattr(cls, "reorder_cache", None)) and not issubclass(cls, nn.Module)
+
+
+def attributes(node: object) -> dict[str, Any]:
+    """The instance's own attributes, from its slots and its ``__dict__``."""
+    cls: type = type(node)
+    found = {}
+    for name, slot in _slots(cls).items():
+        with suppress(AttributeError):  # A slot that was never set.
+            found[name] = slot.__get__(node)
+    if cls.__dictoffset__:
+        found.update(vars(node))
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+    # In the order declared, since the first tensor of a batch defines its rows.
+    order = {name: index for index, name in enumerate(getattr(cls, "__dataclass_fields__", ()))}
+    slots = [
+        (name, slot)
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if isinstance(slot, MemberDescriptorType)
+    ]
+    return dict(sorted(slots, key=lambda item: order.get(item[0], len(order))))
+
+
+def _with_attributes(node: Any, values: dict[str, Any]) -> Any:
+    cls: type = type(node)
+    slots = _slots(cls)
+    for name, value in values.items():
+        if name in slots:
+            slots[name].__set__(node, value)
+        else:
+            vars(node)[name] = value
+    return node
+
+
+def _dict_like(node: dict[Any, Any], entries: dict[Any, Any]) -> Any:
+    base: Any = OrderedDict if isinstance(node, OrderedDict) else dict
+    new = base.__new__(type(node))
+    for key, value in entries.items():
+        base.__setitem__(new, key, value)
+    if isinstance(node, defaultdict):
+        new.default_factory = node.default_factory
+    if getattr(node, "__dict__", None) is node:  # The idiom for a dict with attribute access.
+        new.__dict__ = new
+        return new
+    # ModelOutput and its like keep each entry a second time, as an attribute.
+    mirrored = {
+        name: entries[name] if name in entries and dict.get(node, name) is value else value
+        for name, value in attributes(node).items()
+    }
+    return _with_attributes(new, mirrored)
+
+
+def _changed(before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in after.items() if key not in before or before[key] is not value}

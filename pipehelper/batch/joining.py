@@ -1,0 +1,249 @@
+"""Join the outputs of chunks into the output of the whole batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from pipehelper.batch.containers import MAPPING, OBJECT, Kind, is_cache, kind_of
+from pipehelper.batch.rows import holds_rows, is_per_row
+from pipehelper.batch.tree import MAX_DEPTH, Path, describe, leaves, too_deep
+
+
+def join(
+    outputs: Sequence[Any],
+    rows: Sequence[int],
+    *,
+    dim: int = 0,
+    weights: Sequence[float] | None = None,
+    sum_losses: bool = False,
+) -> Any:
+    """Join what a model returned for each chunk. The result is differentiable, and each leaf keeps its device.
+
+    Args:
+        outputs: One output for each chunk. A single output is returned as it is.
+        rows: The rows of each chunk.
+        dim: Where to look for the rows first.
+        weights: What each chunk's loss is a mean over; by default its rows.
+        sum_losses: Whether losses are added up rather than averaged.
+
+    Raises:
+        ValueError: The outputs differ in structure, or a leaf's shapes and values do not say how to join it.
+        TypeError: They hold an object that cannot be joined.
+    """
+    weights = rows if weights is None else weights
+    if not outputs or not len(outputs) == len(rows) == len(weights):
+        raise ValueError(
+            f"cannot join {len(outputs)} outputs with {len(rows)} row counts and {len(weights)} weights."
+        )
+    if len(outputs) == 1:
+        return outputs[0]
+    return _OutputJoiner(rows, dim, weights, sum_losses).join(outputs)
+
+
+class Joiner:
+    """Joins structures and plain values. Subclasses say what becomes of tensors."""
+
+    root = "output"
+    remedy = ""
+
+    def __init__(self, rows: Sequence[int], dim: int) -> None:
+        self.rows, self.dim = list(rows), dim
+
+    def tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
+        raise NotImplementedError
+
+    def join(self, parts: Sequence[Any], path: Path = ()) -> Any:
+        """Join what the chunks hold at ``path``."""
+        first = parts[0]
+        if isinstance(first, Tensor):
+            return self.tensors(parts, path)
+        cls: type = type(first)
+        kind = kind_of(cls, True)
+        if kind is None:
+            return self.values(parts, path)
+        if len(path) >= MAX_DEPTH:
+            raise too_deep()
+        self.require(cls, parts, path)
+        if cls is PackedSequence:
+            raise TypeError(self.cannot(path, "it is a PackedSequence, whose rows are interleaved"))
+        if isinstance(first, (list, tuple)) and self._has_value_per_row(parts):
+            return kind.build(first, list(chain.from_iterable(parts)))
+        keys = list(kind.keys(first))
+        columns = zip(
+            keys, zip(*[self._entries(kind, keys, part, path) for part in parts], strict=True), strict=True
+        )
+        in_cache = kind is OBJECT and is_cache(cls)
+        values = [
+            self.tensors(column, (*path, key))
+            if type(column[0]) is Tensor
+            # A static cache notes its rows.
+            else sum(column)
+            if in_cache and key == "batch_size" and list(column) == self.rows
+            else self.join(column, (*path, key))
+            for key, column in columns
+        ]
+        return kind.build(first, values)
+
+    def values(self, parts: Sequence[Any], path: Path) -> Any:
+        """Join leaves that are not tensors: they must be the same in every chunk."""
+        first = parts[0]
+        if all(part is first for part in parts):
+            return first
+        self.require(type(first), parts, path)
+        if holds_rows(first) or type(first).__eq__ is object.__eq__:
+            raise TypeError(self.cannot(path, f"each chunk has a {type(first).__name__} of its own"))
+        for part in parts:
+            if part != first and (part == part or first == first):  # NaN is the same as NaN.
+                raise ValueError(self.cannot(path, f"it is {first!r} in one chunk and {part!r} in another"))
+        return first
+
+    def cat(self, parts: Sequence[Tensor], dim: int, path: Path) -> Tensor:
+        try:
+            return torch.cat(list(parts), dim)
+        except (RuntimeError, IndexError, TypeError):
+            # Checked only now, since checking costs as much as joining small tensors.
+            self.require(Tensor, parts, path)
+            shapes = [part.shape for part in parts]
+            if not all(-len(shape) <= dim < len(shape) for shape in shapes) or _differ_beside(shapes, dim):
+                reason = f"its shapes {_listed(shapes)} do not line up along dimension {dim}"
+                raise ValueError(self.cannot(path, reason)) from None
+            if len({part.device for part in parts}) == 1:
+                raise
+        return torch.cat([part.to(parts[0].device) for part in parts], dim)
+
+    def require(self, cls: type, parts: Sequence[Any], path: Path) -> None:
+        for part in parts:
+            if not isinstance(part, cls):
+                reason = (
+                    f"it is a {type(parts[0]).__name__} in one chunk and a {type(part).__name__} in another"
+                )
+                raise ValueError(self.cannot(path, reason))
+
+    def cannot(self, path: Path, reason: str) -> str:
+        return f"cannot join {describe(path, self.root)}: {reason}. {self.remedy}"
+
+    def _has_value_per_row(self, parts: Sequence[Any]) -> bool:
+        if [len(part) for part in parts] != self.rows:
+            return False
+        if isinstance(parts[0], list) and len(set(self.rows)) > 1:  # Lengths that follow the rows settle it.
+            return not any(map(holds_rows, leaves(parts)))
+        return is_per_row(parts)
+
+    def _entries(self, kind: Kind, keys: list[Any], part: Any, path: Path) -> Any:
+        """The values of ``part``, in the order of ``keys``."""
+        if kind is not MAPPING and kind is not OBJECT:
+            if len(part) == len(keys):
+                return part
+            raise ValueError(
+                self.cannot(path, f"it has {len(keys)} items in one chunk and {len(part)} in another")
+            )
+        if list(kind.keys(part)) == keys:
+            return kind.values(part)
+        entries = dict(kind.items(part))
+        if odd := entries.keys() ^ set(keys):
+            raise ValueError(self.cannot(path, f"only some chunks have {', '.join(sorted(map(repr, odd)))}"))
+        return [entries[key] for key in keys]
+
+
+class _OutputJoiner(Joiner):
+    """Finds the rows of each tensor from its shapes, and averages losses."""
+
+    remedy = (
+        "Return tensors with their rows first, or use a single chunk. To work on each chunk's own output, "
+        "use forward_backward and return what you need from compute_loss."
+    )
+
+    def __init__(self, rows: Sequence[int], dim: int, weights: Sequence[float], sum_losses: bool) -> None:
+        super().__init__(rows, dim)
+        self.weights, self.sum_losses = [float(weight) for weight in weights], sum_losses
+        if not all(0 <= weight < math.inf for weight in self.weights):
+            raise ValueError(f"the chunks' weights must be finite and not negative, but are {self.weights}.")
+        if not any(self.weights):  # Nothing was scored: report what the model does, as for the whole batch.
+            self.weights = [float(count) for count in rows]
+
+    def tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
+        first = parts[0]
+        if first is parts[-1] and all(part is first for part in parts):
+            if first.ndim or not _is_loss(path):  # A parameter or a buffer, whatever its shape suggests.
+                return first
+        try:
+            if [part.shape[self.dim] for part in parts] == self.rows:
+                return self.cat(parts, self.dim, path)
+        except (AttributeError, IndexError):
+            pass
+        self.require(Tensor, parts, path)
+        shapes = [part.shape for part in parts]
+        if not any(shapes) and first.is_floating_point() and _is_loss(path):
+            wide = torch.promote_types(first.dtype, torch.float32)
+            return self._loss([part.to(first.device, wide) for part in parts]).to(first.dtype)
+        dims = self._other_dims(shapes)
+        if all_equal(parts):
+            if not dims or not first.numel() or all(part.is_set_to(first) for part in parts):
+                return first
+            reason = f"it is equal in all chunks, yet its shape {list(first.shape)} could hold their rows"
+        elif len(dims) == 1:
+            return self.cat(parts, dims[0], path)
+        elif not any(shapes):
+            reason = "it is a scalar that differs between chunks, and only one named as a loss is averaged"
+        else:
+            which = "more than one dimension" if dims else "no dimension"
+            reason = f"{which} of its shapes {_listed(shapes)} follows the chunks' rows {_listed(self.rows)}"
+        raise ValueError(self.cannot(path, reason))
+
+    def values(self, parts: Sequence[Any], path: Path) -> Any:
+        if all(isinstance(part, float) for part in parts) and _is_named_loss(path):
+            return self._loss(parts)
+        return super().values(parts, path)
+
+    def _other_dims(self, shapes: list[torch.Size]) -> list[int]:
+        """The dimensions that could hold the rows, given that the expected one does not."""
+        ndim = len(shapes[0])
+        if not ndim or any(len(shape) != ndim for shape in shapes):
+            return []
+        dims = [dim for dim in range(ndim) if [shape[dim] for shape in shapes] == self.rows]
+        # Tokens flattened row by row. Had time come first, the chunks' tokens would interleave.
+        per_row = shapes[0][0] // self.rows[0]
+        flattened = self.dim == 0 and [shape[0] for shape in shapes] == [per_row * n for n in self.rows]
+        return [0] if flattened and (ndim == 2 or not dims) else dims
+
+    def _loss(self, parts: Sequence[Any]) -> Any:
+        if self.sum_losses:
+            return sum(parts)
+        total = sum(self.weights)
+        # A chunk with nothing to score has a loss of NaN, which a weight of 0 would not remove.
+        return sum(
+            part * (weight / total) for part, weight in zip(parts, self.weights, strict=True) if weight
+        )
+
+
+def all_equal(parts: Sequence[Tensor]) -> bool:
+    """Whether the tensors have the same shape and values."""
+    first = parts[0]
+    if any(part.shape != first.shape or part.dtype != first.dtype for part in parts):
+        return False
+    others = (part.to(first.device) for part in parts if part is not first)
+    return all(bool(((other == first) | (other.isnan() & first.isnan())).all()) for other in others)
+
+
+def _is_named_loss(path: Path) -> bool:
+    return any(isinstance(key, str) and "loss" in key.lower() for key in path)
+
+
+def _is_loss(path: Path) -> bool:
+    return path in ((), (0,)) or _is_named_loss(path)
+
+
+def _differ_beside(shapes: list[torch.Size], dim: int) -> bool:
+    return len({(shape[:dim], shape[dim:][1:]) for shape in shapes}) > 1
+
+
+def _listed(items: Sequence[Any]) -> str:
+    shown = [str(list(item) if isinstance(item, torch.Size) else item) for item in items[:4]]
+    return "(" + ", ".join(shown + ["..."] * (len(items) > 4)) + ")"
