@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NormBase = nn.modules.batchnorm._NormBase
@@ -18,3 +19,8 @@ pop_function_mode = torch._C._pop_torch_function_stack
 def version(tensor: Tensor) -> int | None:
     """How often the tensor was written in place. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
+
+
+def registered_modules(module: nn.Module) -> dict[str, nn.Module | None]:
+    """A module's children. Unlike `named_children`, it repeats one that is registered twice."""
+    return module._modules

@@ -1,0 +1,95 @@
+"""Move a model to where its plan says, in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from .materialise import initialise
+from .parts import tensors_of
+from .plan import Plan
+
+Move = Callable[[Tensor, torch.device], Tensor]
+
+
+def place(model: nn.Module, plan: Plan, move: Move | None = None) -> None:
+    """Put every parameter, buffer and gradient on its stage's device, keeping the objects and their ties.
+
+    A tied weight lives with the first stage that uses it. A model on the meta device gets memory and initial
+    weights. If anything fails, the model is left as it was.
+
+    Args:
+        model: The model that the plan was made for.
+        plan: Where things go.
+        move: Copies a tensor to a device; by default `Tensor.to`.
+    """
+    if plan.dispatched:
+        return
+    blank = [tensor for _, tensor in tensors_of(model) if tensor.is_meta]
+    with ExitStack() as undo, torch.no_grad():
+        for tensor, device in homes(model, plan).items():
+            if tensor.is_meta:
+                _replace(tensor, torch.empty_like(tensor, device=device), undo)
+            else:
+                _relocate(tensor, device, move or _to, undo)
+        if blank:
+            initialise(model, blank, undo)
+        undo.pop_all()
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # cuDNN wants them in one block
+
+
+def homes(model: nn.Module, plan: Plan) -> dict[Tensor, torch.device]:
+    """The device of every parameter and buffer, stage by stage."""
+    named = dict(tensors_of(model))
+    found: dict[Tensor, torch.device] = {}
+    for stage in plan.stages:
+        tensors = [named[name] for name in stage.tensors]
+        for name in (*stage.others, *stage.layers):
+            tensors += (tensor for _, tensor in tensors_of(model.get_submodule(name)))
+        for tensor in tensors:
+            found.setdefault(tensor, stage.device)
+    return found
+
+
+def _to(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device)
+
+
+def _relocate(tensor: Tensor, device: torch.device, move: Move, undo: ExitStack) -> None:
+    for one in _with_gradient(tensor):
+        if one.device != device:
+            _replace(one, move(one.detach(), device), undo)
+
+
+def _with_gradient(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor
+    if tensor.is_leaf and tensor.grad is not None:
+        yield tensor.grad
+
+
+def _replace(tensor: Tensor, contents: Tensor, undo: ExitStack) -> None:
+    source, old = tensor.device, tensor.detach()
+    _fill(tensor, contents)
+    if source.type in ("cpu", "meta"):
+        undo.callback(_fill, tensor, old)
+    else:  # keeping the old copy would crowd its device; the way back is through the host, the surest link
+        undo.callback(lambda: _fill(tensor, tensor.detach().cpu().to(source)))
+
+
+def _fill(tensor: Tensor, contents: Tensor) -> None:
+    """Give a tensor other contents, on any device. Whoever holds the object sees them."""
+    if type(contents) is Tensor and not (tensor.is_meta or contents.is_meta):
+        tensor.data = contents
+        return
+    # `.data` can neither cross to the meta device nor reach inside a subclass.
+    if type(contents) is Tensor:
+        contents = contents.detach().as_subclass(type(tensor))
+        vars(contents).update(vars(tensor))
+    elif isinstance(tensor, nn.Parameter):
+        contents = nn.Parameter(contents, requires_grad=False)
+    torch.utils.swap_tensors(tensor, contents.requires_grad_(tensor.requires_grad))

@@ -1,0 +1,154 @@
+"""A plan: what goes where, as plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+
+from ..schedules import Costs
+from .memory import Footprint
+from .sizes import format_size
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A run of consecutive layers on one device, with what else is used there.
+
+    Attributes:
+        worker: Its index into the plan's devices.
+        device: That device.
+        layers: The qualified names of its layers, in order. The last stage may have none, only a head.
+        others: The modules outside the layers that go with it: embeddings, norms, heads.
+        tensors: The parameters and buffers that go with it and belong to none of those modules.
+        borrowers: Those of the above whose weights are all tied to an earlier stage's, with that stage's device.
+    """
+
+    worker: int
+    device: torch.device
+    layers: tuple[str, ...]
+    others: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()
+    borrowers: tuple[tuple[str, torch.device], ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Where each part of a model goes, and what that is expected to cost. It prints as a table.
+
+    Attributes:
+        devices: One per worker. A worker has no stage if the layers are too few.
+        stages: In the order in which a chunk passes them.
+        schedule: The name of the schedule that the plan is for.
+        chunks: The number of chunks that it is for; None if neither that nor an example was given.
+        recomputed: The layers that run again in the backward pass instead of keeping their activations.
+        in_flight: For each worker, how many chunks' activations the automatic schedule may hold.
+        layer_parameters: The mean number of parameters in a layer.
+        costs: Each stage's work on one chunk, for `pipehelper.schedules.simulate`. With an example it is in
+            floating-point operations of the fastest device; without one, only the ratios mean anything.
+        memory: Each worker's predicted `peak`, made of `weights`, `gradients`, `optimizer` and `activations`.
+        limits: The bytes that each worker may use; infinite where there is no known limit.
+        optimizer: The optimizer that `memory` counts; "none" for inference.
+        measured: Whether an example was measured. If not, `memory` knows nothing of activations.
+        dispatched: Whether accelerate had placed the model, which then stays as it is.
+    """
+
+    devices: tuple[torch.device, ...]
+    stages: tuple[Stage, ...]
+    schedule: str
+    chunks: int | None
+    recomputed: frozenset[str]
+    in_flight: tuple[int, ...]
+    layer_parameters: float
+    costs: Costs
+    memory: tuple[Footprint, ...]
+    limits: tuple[float, ...]
+    optimizer: str
+    measured: bool
+    dispatched: bool
+
+    @property
+    def balance(self) -> tuple[int, ...]:
+        """The number of layers in each stage."""
+        return tuple(len(stage.layers) for stage in self.stages)
+
+    @property
+    def device_map(self) -> dict[str, int | str]:
+        """The device of each part's weights, as transformers' `from_pretrained` takes it."""
+        homes = {}
+        for stage in self.stages:
+            homes |= dict.fromkeys((*stage.tensors, *stage.others, *stage.layers), stage.device)
+            homes |= stage.borrowers
+        return {name: home.index if home.type == "cuda" else str(home) for name, home in homes.items()}
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._headline(), self._stage_table(), self._memory_table(), *self._caveats()])
+
+    def _headline(self) -> str:
+        used = len({stage.worker for stage in self.stages})
+        facts = [
+            f"{counted(sum(self.balance), 'layer')} in {counted(len(self.stages), 'stage')} "
+            f"on {counted(used, 'device')}",
+            f"schedule {self.schedule}",
+            counted(self.chunks, "chunk") if self.chunks else "",
+            f"{len(self.recomputed)} recomputed" if self.recomputed else "",
+            "as accelerate placed them" if self.dispatched else "",
+        ]
+        return ", ".join(filter(None, facts))
+
+    def _stage_table(self) -> str:
+        kinds = (self.costs.forward, self.costs.input, self.costs.weight)
+        work = [sum(amounts) for amounts in zip(*kinds, strict=True)]  # type: ignore[arg-type]
+        rows = [
+            (
+                str(index),
+                str(stage.device),
+                f"{work[index] / (sum(work) or 1):.0%}",
+                _abridged(stage.layers),
+                _abridged(stage.others),
+            )
+            for index, stage in enumerate(self.stages)
+        ]
+        return _table(("stage", "device", "work", "layers", "with"), "><><<", rows)
+
+    def _memory_table(self) -> str:
+        rows = []
+        for device, need, limit in zip(self.devices, self.memory, self.limits, strict=True):
+            sizes = (need.weights, need.gradients, need.optimizer, need.activations, need.peak, limit)
+            rows.append((str(device), *(format_size(size) if 0 < size < math.inf else "-" for size in sizes)))
+        heads = ("device", "weights", "gradients", "optimizer", "activations", "peak", "limit")
+        return _table(heads, "<>>>>>>", rows)
+
+    def _caveats(self) -> list[str]:
+        use = "inference" if self.optimizer == "none" else f"training with optimizer={self.optimizer!r}"
+        unknown = "" if self.measured else " Pass example= to count the chunks' activations."
+        return [f"Memory is predicted for {use}.{unknown}"]
+
+
+def counted(count: int, noun: str) -> str:
+    """As in `1 layer` and `2 layers`."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _abridged(names: Iterable[str]) -> str:
+    """Write `h.0, h.1, h.2` as `h.0-2`, and end a long list early."""
+    words = []
+    for (parent, numbered), run in groupby(names, lambda name: (name.rpartition(".")[0], name[-1].isdigit())):
+        first, *rest = run
+        last = rest[-1].removeprefix(f"{parent}.") if rest else ""
+        words += [f"{first}-{last}"] if numbered and rest else [first, *rest]
+    return ", ".join(words if len(words) <= 4 else [*words[:3], f"{len(words) - 3} more"]) or "-"
+
+
+def _table(heads: Sequence[str], sides: str, rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
+    lines = [heads, ["-" * width for width in widths], *rows]
+    return "\n".join(
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=True)
+        ).rstrip()
+        for line in lines
+    )
