@@ -24,3 +24,8 @@ def version(tensor: Tensor) -> int | None:
 def registered_modules(module: nn.Module) -> dict[str, nn.Module | None]:
     """A module's children. Unlike `named_children`, it repeats one that is registered twice."""
     return module._modules
+
+
+def move_own_tensors(module: nn.Module, device: torch.device | str) -> None:
+    """Like ``module.to(device)``, but the submodules stay where they are."""
+    nn.Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
