@@ -1,6 +1,5 @@
-"""Compile the backend once per (source, torch build); needs only a C++20 compiler."""
+"""Compiles csrc/ once for each version of it and of torch. Needs only a C++20 compiler."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -8,59 +7,45 @@ import subprocess
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
-HERE = Path(__file__).parent
+SOURCES = Path(__file__).parent / "csrc"
+CACHE = Path(__file__).parents[2] / "build" / "vdev"
 TORCH = Path(torch.__file__).parent
+FLAGS = ["-std=c++20", "-O1", "-fPIC", "-shared", "-s"]
 
 
 class NoCompiler(RuntimeError):
-    """The backend is not built yet and there is nothing to build it with."""
+    """The backend is not built yet, and there is nothing to build it with."""
 
 
-def compiler():
-    name = os.environ.get("CXX", "g++")
-    if path := shutil.which(name):
-        return path
-    raise NoCompiler(
-        f"virtual devices need a C++20 compiler, and {name!r} was not found: install it or set CXX"
-    )
-
-
-def library() -> Path:
-    sources = sorted(HERE.glob("*.cpp"))
-    flags = [
-        "-std=c++20",
-        "-O1",
-        "-fPIC",
-        "-shared",
-        "-w",
-        "-s",
-        f"-I{TORCH / 'include'}",
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
-    ]
-    key = hashlib.sha256(repr((torch.__version__, torch.version.git_version, flags)).encode())
-    for source in sources:
-        key.update(source.read_bytes())
-    cache = Path(os.environ.get("VDEV_CACHE", HERE.parents[1] / "build" / "vdev"))
-    target = cache / f"vdev-{key.hexdigest()[:16]}.so"
+def shared_library():
+    """Return the path of the built backend. Of several processes, one builds it and the others wait."""
+    cache = Path(os.environ.get("VDEV_CACHE", CACHE))
+    target = cache / f"vdev-{_fingerprint()}.so"
     if not target.exists():
         cache.mkdir(parents=True, exist_ok=True)
-        with open(cache / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # the kernel drops it if we are killed
+        with FileLock(cache / "lock"):
             if not target.exists():
                 partial = target.with_suffix(".partial")
-                subprocess.run(
-                    [
-                        compiler(),
-                        *flags,
-                        *map(str, sources),
-                        "-o",
-                        str(partial),
-                        f"-L{TORCH / 'lib'}",
-                        "-lc10",
-                        "-ltorch_cpu",
-                    ],
-                    check=True,
-                )
+                _compile(partial)
                 partial.rename(target)
     return target
+
+
+def _fingerprint():
+    digest = hashlib.sha256(repr((torch.__version__, torch.version.git_version, FLAGS)).encode())
+    for source in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(output):
+    compiler = os.environ.get("CXX", "g++")
+    if not shutil.which(compiler):
+        raise NoCompiler(f"virtual devices need a C++20 compiler: install {compiler}, or name another in CXX")
+    headers = ["-isystem", TORCH / "include", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
+    libraries = [f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+    subprocess.run(
+        [compiler, *FLAGS, *headers, SOURCES / "backend.cpp", "-o", output, *libraries], check=True
+    )

@@ -24,7 +24,7 @@ _initialized = True  # without it torch.utils.checkpoint silently skips the devi
 default_generators = ()
 
 
-def _index(device):
+def index_of(device):
     if isinstance(device, int):
         return device
     if device is None:
@@ -60,11 +60,11 @@ def get_amp_supported_dtype():
 
 
 def get_rng_state(device=None):
-    return default_generators[_index(device)].get_state()
+    return default_generators[index_of(device)].get_state()
 
 
 def set_rng_state(new_state, device=None):
-    default_generators[_index(device)].set_state(new_state)
+    default_generators[index_of(device)].set_state(new_state)
 
 
 def manual_seed(seed):
@@ -85,10 +85,10 @@ def manual_seed_all(seed):
 
 
 def default_stream(device=None):
-    now = current_stream(_index(device))
+    now = current_stream(index_of(device))
     return Stream(stream_id=0, device_index=now.device_index, device_type=now.device_type)
 
 
 class device(torch.accelerator.device_index):
     def __init__(self, device):
-        super().__init__(None if device is None else _index(device))
+        super().__init__(None if device is None else index_of(device))
