@@ -50,11 +50,13 @@ def join(
 class Joiner:
     """Joins structures and plain values. Subclasses say what becomes of tensors."""
 
-    root = "output"
-    remedy = ""
+    root: str
+    remedy: str
 
-    def __init__(self, rows: Sequence[int], dim: int) -> None:
-        self.rows, self.dim = list(rows), dim
+    @property
+    def rows(self) -> list[int]:
+        """The rows of each chunk."""
+        raise NotImplementedError
 
     def tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
         raise NotImplementedError
@@ -76,19 +78,15 @@ class Joiner:
         if isinstance(first, (list, tuple)) and self._has_value_per_row(parts):
             return kind.build(first, list(chain.from_iterable(parts)))
         keys = list(kind.keys(first))
-        columns = zip(
-            keys, zip(*[self._entries(kind, keys, part, path) for part in parts], strict=True), strict=True
-        )
-        in_cache = kind is OBJECT and is_cache(cls)
-        values = [
-            self.tensors(column, (*path, key))
-            if type(column[0]) is Tensor
-            # A static cache notes its rows.
-            else sum(column)
-            if in_cache and key == "batch_size" and list(column) == self.rows
-            else self.join(column, (*path, key))
-            for key, column in columns
-        ]
+        columns = zip(*[self._entries(kind, keys, part, path) for part in parts], strict=True)
+        values = []
+        for key, column in zip(keys, columns, strict=True):
+            if type(column[0]) is Tensor:
+                values.append(self.tensors(column, (*path, key)))
+            elif key == "batch_size" and is_cache(cls) and list(column) == self.rows:
+                values.append(sum(column))  # A static cache notes its rows.
+            else:
+                values.append(self.join(column, (*path, key)))
         return kind.build(first, values)
 
     def values(self, parts: Sequence[Any], path: Path) -> Any:
@@ -104,9 +102,9 @@ class Joiner:
                 raise ValueError(self.cannot(path, f"it is {first!r} in one chunk and {part!r} in another"))
         return first
 
-    def cat(self, parts: Sequence[Tensor], dim: int, path: Path) -> Tensor:
+    def cat(self, parts: Any, dim: int, path: Path) -> Tensor:
         try:
-            return torch.cat(list(parts), dim)
+            return torch.cat(parts, dim)
         except (RuntimeError, IndexError, TypeError):
             # Checked only now, since checking costs as much as joining small tensors.
             self.require(Tensor, parts, path)
@@ -130,7 +128,7 @@ class Joiner:
         return f"cannot join {describe(path, self.root)}: {reason}. {self.remedy}"
 
     def _has_value_per_row(self, parts: Sequence[Any]) -> bool:
-        if [len(part) for part in parts] != self.rows:
+        if not parts[0] or isinstance(parts[0][0], Tensor) or [len(part) for part in parts] != self.rows:
             return False
         if isinstance(parts[0], list) and len(set(self.rows)) > 1:  # Lengths that follow the rows settle it.
             return not any(map(holds_rows, leaves(parts)))
@@ -155,29 +153,34 @@ class Joiner:
 class _OutputJoiner(Joiner):
     """Finds the rows of each tensor from its shapes, and averages losses."""
 
+    root = "output"
     remedy = (
         "Return tensors with their rows first, or use a single chunk. To work on each chunk's own output, "
         "use forward_backward and return what you need from compute_loss."
     )
 
     def __init__(self, rows: Sequence[int], dim: int, weights: Sequence[float], sum_losses: bool) -> None:
-        super().__init__(rows, dim)
+        self._rows, self.dim = list(rows), dim
         self.weights, self.sum_losses = [float(weight) for weight in weights], sum_losses
         if not all(0 <= weight < math.inf for weight in self.weights):
             raise ValueError(f"the chunks' weights must be finite and not negative, but are {self.weights}.")
         if not any(self.weights):  # Nothing was scored: report what the model does, as for the whole batch.
             self.weights = [float(count) for count in rows]
 
+    @property
+    def rows(self) -> list[int]:
+        return self._rows
+
     def tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
-        first = parts[0]
-        if first is parts[-1] and all(part is first for part in parts):
-            if first.ndim or not _is_loss(path):  # A parameter or a buffer, whatever its shape suggests.
-                return first
+        first, dim = parts[0], self.dim
+        if first is parts[-1] and first.ndim and all(part is first for part in parts):
+            return first  # A parameter or a buffer, whatever its shape suggests.
         try:
-            if [part.shape[self.dim] for part in parts] == self.rows:
-                return self.cat(parts, self.dim, path)
+            sizes = [part.shape[dim] for part in parts]
         except (AttributeError, IndexError):
-            pass
+            sizes = []
+        if sizes == self._rows:
+            return self.cat(parts, dim, path)
         self.require(Tensor, parts, path)
         shapes = [part.shape for part in parts]
         if not any(shapes) and first.is_floating_point() and _is_loss(path):
