@@ -1,7 +1,8 @@
 """Schedules as plain data: build, check, time and draw them. Nothing here needs torch or a device."""
 
 from .costs import Costs
-from .named import NAMES, auto, backward_only, build, forward_only, layout
+from .named import NAMES, backward_only, build, forward_only, layout
+from .planner import auto
 from .schedule import Kind, Schedule, Turn
 from .simulator import simulate, validate
 from .timeline import Span, Timeline

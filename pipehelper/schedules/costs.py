@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -14,6 +13,7 @@ from .schedule import check_placement
 Amounts = float | Sequence[float]
 
 MAX_COST = 1e30  # keeps every sum of costs finite
+ROUNDING = 1e-9  # shares, and times relative to the whole, count as equal within this
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Stages(NamedTuple):
 
 def broadcast(name: str, amounts: Amounts, count: int, unit: str = "stage") -> tuple[float, ...]:
     """Repeat a single number `count` times, or check that there are as many."""
-    if not isinstance(amounts, Sequence):
+    if not isinstance(amounts, Sequence) or isinstance(amounts, str):
         return (amounts,) * count
     if len(amounts) != count:
         raise ValueError(
@@ -126,6 +126,6 @@ def broadcast(name: str, amounts: Amounts, count: int, unit: str = "stage") -> t
 def _amount(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError(f"{name} must be a number or a list of numbers, not {value!r}")
-    if value < 0 or not value <= MAX_COST or math.isnan(value):
+    if value < 0 or not value <= MAX_COST:  # NaN fails the second test
         raise ValueError(f"{name} must be a cost from 0 to {MAX_COST:g}, not {value}")
     return float(value)

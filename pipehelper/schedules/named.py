@@ -1,64 +1,113 @@
-"""The schedules that have names."""
+"""The schedules that have names, on the layouts that they were made for and on any other."""
 
 from __future__ import annotations
 
 import functools
-import math
+import itertools
 from collections.abc import Sequence
 
+from . import patterns
 from .costs import Costs, Stages
-from .greedy import play
-from .schedule import MAX_STAGES, B, F, Kind, Schedule, Turn, check_count, check_size
+from .schedule import MAX_STAGES, B, F, Kind, Schedule, check_count, check_size, stages_by_device
+from .search import search
 
 NAMES = ("sequential", "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "v-half")
+"""The names that `build` knows."""
 
-
-def check_name(name: str, known: Sequence[str] = NAMES) -> None:
-    if name not in known:
-        raise ValueError(f"unknown schedule {name!r}; choose from {', '.join(known)}")
+_V_SHAPED = ("zb-v", "v-half")
+_EFFORT = 10_000
 
 
 def layout(name: str, devices: int, stages_per_device: int | None = None) -> tuple[int, ...]:
+    """Return the placement that a schedule is made for: the device index of each stage.
+
+    Args:
+        name: One of `NAMES`, or `"auto"`.
+        devices: How many devices there are.
+        stages_per_device: By default 2 for `interleaved`, `zb-v` and `v-half`, else 1. With more than one,
+            the path goes back and forth for `zb-v` and `v-half`, and round and round for the others.
+
+    Raises:
+        ValueError: The name is unknown, or a count is impossible.
+    """
     check_name(name, ("auto", *NAMES))
     line = tuple(range(check_count("devices", devices, high=MAX_STAGES)))
-    if name in ("zb-v", "v-half"):
-        return line + line[::-1]
-    return line * (stages_per_device or (2 if name == "interleaved" else 1))
+    if stages_per_device is None:
+        stages_per_device = 2 if name in ("interleaved", *_V_SHAPED) else 1
+    loops = check_count("stages per device", stages_per_device, high=MAX_STAGES)
+    check_count("devices times stages per device", len(line) * loops, high=MAX_STAGES)
+    legs = (line[::-1] if loop % 2 and name in _V_SHAPED else line for loop in range(loops))
+    return tuple(itertools.chain(*legs))
 
 
 def build(name: str, placement: Sequence[int], chunks: int) -> Schedule:
+    """Return a named schedule for one training step.
+
+    On `layout(name, ...)` this is the schedule of that name. On any other placement it is an order found by
+    simulation that splits backwards as the name does and keeps to the same memory. Either way, the chunks of
+    each stage and kind go in increasing order. Results are cached.
+
+    Args:
+        name: One of `NAMES`.
+        placement: The device index of each stage.
+        chunks: Any number of micro-batches.
+
+    Raises:
+        ValueError: The name is unknown, or a size is impossible.
+    """
     check_name(name)
     return _build(name, *check_size(placement, chunks))
 
 
-@functools.lru_cache(maxsize=64)
-def _build(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
-    stages = Stages.of(placement)
-    windows = [math.ceil(sum(stages.forward[s:]) - 1e-9) for s in range(len(placement))]
-    if name in ("sequential", "gpipe"):
-        windows = [1 if name == "sequential" else chunks] * len(placement)
-    return play(stages, chunks, windows, name in ("zb-h1", "zb-v", "v-half"))
-
-
-def _one_way(placement: Sequence[int], chunks: int, kind: Kind) -> Schedule:
-    placement, chunks = check_size(placement, chunks)
-    orders: list[list[Turn]] = [[] for _ in range(max(placement) + 1)]
-    sign = 1 if kind is F else -1
-    turns = [Turn(s, kind, c) for c in range(chunks) for s in range(len(placement))]
-    for turn in sorted(turns, key=lambda t: t.chunk + sign * t.stage):
-        orders[placement[turn.stage]].append(turn)
-    return Schedule(placement, chunks, tuple(map(tuple, orders)))
-
-
 def forward_only(placement: Sequence[int], chunks: int) -> Schedule:
-    return _one_way(placement, chunks, F)
+    """Return the order for a step with no backward. At most one chunk per stage is under way at once."""
+    return _one_way(F, *check_size(placement, chunks))
 
 
 def backward_only(placement: Sequence[int], chunks: int) -> Schedule:
-    return _one_way(placement, chunks, B)
+    """Return the order for the backward of chunks whose forwards have all run."""
+    return _one_way(B, *check_size(placement, chunks))
 
 
-def auto(
-    placement: Sequence[int], chunks: int, costs: Costs, in_flight: float | Sequence[float] | None = None
-) -> Schedule:
-    return build("zb-h1" if in_flight is None else "sequential", placement, chunks)
+def check_name(name: str, known: Sequence[str] = NAMES) -> None:
+    """Refuse a schedule name that is not among the known ones."""
+    if not isinstance(name, str) or name not in known:
+        raise ValueError(f"unknown schedule {name!r}; choose from {', '.join(known)}")
+
+
+@functools.lru_cache(maxsize=64)
+def _one_way(kind: Kind, placement: tuple[int, ...], chunks: int) -> Schedule:
+    return patterns.deal(placement, chunks, patterns.wave(placement, chunks, kind))
+
+
+@functools.lru_cache(maxsize=64)
+def _build(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
+    stages, devices = len(placement), len(set(placement))
+    loops = stages // devices
+    if name == "sequential":
+        turns = patterns.sequential(stages, chunks)
+    elif name == "gpipe":
+        turns = itertools.chain(*(patterns.wave(placement, chunks, kind) for kind in (F, B)))
+    elif name in ("1f1b", "interleaved", "zb-h1", "zb-v") and stages == devices:
+        turns = patterns.one_f_one_b(stages, chunks, split=name.startswith("zb"))
+    elif name == "interleaved" and placement == placement[:devices] * loops:
+        turns = patterns.interleaved(devices, loops, chunks)
+    elif name in ("interleaved", "zb-h1"):  # away from their layouts, nothing sets these apart
+        return _build("1f1b" if name == "interleaved" else "zb-v", placement, chunks)
+    else:
+        return _searched(name, placement, chunks)
+    return patterns.deal(placement, chunks, turns)
+
+
+def _searched(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
+    """Order the work as if all devices were equally loaded."""
+    devices, hosted = len(set(placement)), stages_by_device(placement)
+    limits: list[float] = [devices] * len(hosted)
+    if name == "v-half":
+        limits = [devices // 2 + 1] * len(hosted)
+        for depth, device in enumerate(placement[:devices]):
+            if hosted[device] == [depth, 2 * devices - 1 - depth]:
+                # Even a short step keeps few chunks on the V's way up: gradients are back there soon.
+                limits[device] = min(limits[device], (chunks + 1 + depth) / 2)
+    costs = Costs.per_device(placement, 1, 2, 0) if name == "1f1b" else None
+    return search(Stages.of(placement, costs), chunks, limits, _EFFORT)

@@ -88,23 +88,25 @@ class Timeline:
         An activation lives from its forward until the last part of its backward ends. A forward with no
         backward keeps none.
         """
-        return tuple(self._peak(row) for row in self.rows)
+        return tuple(peak([span.turn for span in row], self._shares) for row in self.rows)
 
-    def _peak(self, row: Sequence[Span]) -> float:
-        even = 1 / max(1, len({span.turn.stage for span in row}))
-        # Walked from the end, an activation appears at its last use and goes at its forward.
-        alive: set[tuple[int, int]] = set()
-        held = peak = 0.0
-        for (stage, kind, chunk), *_ in reversed(row):
-            share = even if self._shares is None else self._shares[stage]
-            if kind != F and (stage, chunk) not in alive:
-                alive.add((stage, chunk))
-                held += share
-                peak = max(peak, held)
-            elif kind == F and (stage, chunk) in alive:
+
+def peak(turns: Sequence[Turn], shares: Sequence[float] | None = None) -> float:
+    """Return the most activations that a device holds while it runs `turns`."""
+    even = 1 / max(1, len({turn.stage for turn in turns})) if shares is None else 0.0
+    # Walked from the end, an activation appears at its last use and goes at its forward.
+    alive: set[tuple[int, int]] = set()
+    held = most = 0.0
+    for stage, kind, chunk in reversed(turns):
+        if (stage, chunk) in alive:
+            if kind == F:
                 alive.remove((stage, chunk))
-                held -= share
-        return round(peak, 9)
+                held -= even if shares is None else shares[stage]
+        elif kind != F:
+            alive.add((stage, chunk))
+            held += even if shares is None else shares[stage]
+            most = max(most, held)
+    return round(most, 10)
 
 
 def _covered(row: Sequence[Span]) -> float:

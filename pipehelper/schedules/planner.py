@@ -1,0 +1,63 @@
+"""Order the work by what it really costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+from .costs import ROUNDING, Amounts, Costs, Stages, broadcast
+from .named import NAMES, build
+from .schedule import Schedule, check_size
+from .search import search
+from .simulator import run
+from .timeline import peak
+
+_EFFORT = 40_000
+
+
+def auto(placement: Sequence[int], chunks: int, costs: Costs, in_flight: Amounts | None = None) -> Schedule:
+    """Return the fastest order found for these costs within a memory limit.
+
+    In simulation it is never slower than any named schedule that fits the limit on this placement; of equally
+    fast orders, it is the one that holds least. The same arguments always give the same order. The chunks of
+    each stage and kind go in increasing order.
+
+    Args:
+        placement: The device index of each stage.
+        chunks: The number of micro-batches.
+        costs: What each stage costs. Zeros are fine.
+        in_flight: The most activations that a device may hold, where one chunk on all of its stages counts 1:
+            one number of at least 1, or one per device. By default, as many as 1F1B's fullest device holds.
+
+    Raises:
+        ValueError: A size or limit is impossible, or the costs do not fit the stages.
+    """
+    placement, chunks = check_size(placement, chunks)
+    stages = Stages.of(placement, costs)
+    usual = [max(1, *_peaks(build("1f1b", placement, chunks), stages))] * (max(placement) + 1)
+    limits = usual if in_flight is None else _limits(in_flight, len(usual), chunks)
+    named = [build(name, placement, chunks) for name in NAMES]
+    candidates = list({id(schedule): schedule for schedule in named}.values())
+    # The search fills what memory it gets. Trying the usual amount too spends more only where that pays.
+    for budget in dict.fromkeys([tuple(map(min, limits, usual)), tuple(limits)]):
+        candidates.append(search(stages, chunks, budget, _EFFORT))
+    fitting = []
+    for schedule in candidates:
+        peaks = _peaks(schedule, stages)
+        if all(held <= limit + 2 * ROUNDING for held, limit in zip(peaks, limits, strict=True)):
+            fitting.append((max(span.end for span in run(schedule, stages)), sum(peaks), schedule))
+    fastest = min(makespan for makespan, _, _ in fitting)
+    tied = [entry for entry in fitting if math.isclose(entry[0], fastest, rel_tol=1e-12)]
+    return min(tied, key=lambda entry: entry[1])[2]
+
+
+def _peaks(schedule: Schedule, stages: Stages) -> list[float]:
+    return [peak(order, stages.share) for order in schedule.orders]
+
+
+def _limits(in_flight: Amounts, devices: int, chunks: int) -> list[float]:
+    limits = broadcast("in_flight", in_flight, devices, "device")
+    if not all(isinstance(limit, Real) and not isinstance(limit, bool) and limit >= 1 for limit in limits):
+        raise ValueError(f"in_flight must be at least 1, the activations of one chunk, not {in_flight!r}")
+    return [float(min(limit, chunks)) for limit in limits]

@@ -1,0 +1,135 @@
+"""Search for the policy under which the greedy game gives the shortest step.
+
+The effort is counted in turns played, never in seconds, so the same arguments always give the same order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+from .costs import ROUNDING, Stages
+from .greedy import Game, Policy
+from .schedule import Schedule, stages_by_device
+
+# Where the search starts: (extra window, ranking, patience, eager). Each was picked for adding the most to
+# those before it, over equal and unequal stages in line, looped and V layouts.
+_OPENINGS = (
+    (0, "forward", 0, True),
+    (-0.5, "paced 1", 0, True),
+    (math.inf, "paced 1", 0.5, True),
+    (-0.5, "paced 1", 1, True),
+    (0, "forward, then fresh", 0.5, True),
+    (1, "paced 2", 0, False),
+    (0, "backward", 0, False),
+    (0, "paced 2", 0.5, True),
+    (math.inf, "paced 1", 1, True),
+    (-0.5, "paced 2", 0, True),
+    (1, "forward, then fresh", 0.5, True),
+    (math.inf, "forward, then fresh", 1, False),
+)
+_FEWEST_GAMES, _MOST_GAMES = 3, 100
+_FINALISTS = 2
+
+
+def search(stages: Stages, chunks: int, limits: Sequence[float], effort: int) -> Schedule:
+    """Return the shortest schedule found within `limits`, after playing about `effort` turns."""
+    # A step has a start, a steady part and an end. A few rounds show all three, however long it is.
+    sample = min(chunks, max(24, 4 * len(set(stages.placement))))
+    games = min(max(effort // (3 * len(stages.placement) * sample), _FEWEST_GAMES), _MOST_GAMES)
+    tried: dict[Policy, Game] = {}
+    good_enough = lower_bound(stages, sample) * (1 + ROUNDING)
+    for policy in itertools.islice(_policies(stages, limits, tried), games):
+        if policy not in tried:
+            tried[policy] = Game(stages, sample, limits, policy)
+            if tried[policy].makespan <= good_enough:
+                break
+    ranked = sorted(tried, key=lambda policy: tried[policy].makespan)
+    if sample == chunks:
+        return tried[ranked[0]].schedule()
+    finalists = ranked[: 1 if tried[ranked[0]].makespan <= good_enough else _FINALISTS]
+    finals = (Game(stages, chunks, limits, policy) for policy in finalists)
+    return min(finals, key=lambda game: game.makespan).schedule()
+
+
+def lower_bound(stages: Stages, chunks: int) -> float:
+    """Return a time that no order can beat, even with unlimited memory.
+
+    A device cannot start before the first chunk reaches it. Then it has all of its work to do, and only its
+    weight gradients can overlap the last gradient's way back. Nor is a step shorter than one chunk's trip.
+    """
+    reach, way_back = [0.0], [0.0]
+    for forward, input, weight, transfer in zip(
+        stages.forward, stages.input, stages.weight, stages.transfer, strict=True
+    ):
+        reach.append(reach[-1] + forward + transfer)
+        way_back.append(transfer + input + max(weight, way_back[-1]))
+    bound = reach[-1] + way_back[-1]
+    for own in filter(None, stages_by_device(stages.placement)):
+        urgent = chunks * sum(stages.forward[stage] + stages.input[stage] for stage in own)
+        deferrable = chunks * sum(stages.weight[stage] for stage in own)
+        bound = max(bound, reach[own[0]] + urgent + max(deferrable, way_back[own[0]]))
+    return bound
+
+
+def _policies(stages: Stages, limits: Sequence[float], tried: dict[Policy, Game]) -> Iterator[Policy]:
+    """Yield the openings, then small changes to the best policy in `tried`, which the caller fills."""
+    count = len(stages.placement)
+    rankings = _rankings(stages)
+    fair, widest = _fair_windows(stages, limits)
+    for extra, ranking, patience, eager in _OPENINGS:
+        windows = tuple(max(1, math.ceil(min(size + extra - ROUNDING, widest))) for size in fair)
+        yield Policy(windows, *rankings[ranking], (patience,) * count, eager)
+    dice = random.Random(0)
+    while True:
+        best = min(reversed(tried), key=lambda policy: tried[policy].makespan)  # the newest of equals
+        stage, roll = dice.randrange(count), dice.random()
+        if roll < 0.4:
+            window = min(max(1, best.windows[stage] + dice.choice((-1, 1))), widest)
+            yield best._replace(windows=(*best.windows[:stage], window, *best.windows[stage + 1 :]))
+        elif roll < 0.8:
+            patience = (best.patience[stage] + dice.choice((0.25, 0.5, 0.75, 1))) % 1.25
+            yield best._replace(patience=(*best.patience[:stage], patience, *best.patience[stage + 1 :]))
+        elif roll < 0.9:
+            ranks, pace = dice.choice(list(rankings.values()))
+            yield best._replace(ranks=ranks, pace=pace)
+        else:
+            yield best._replace(eager=not best.eager)
+
+
+def _rankings(stages: Stages) -> dict[str, tuple[tuple[float, ...], float]]:
+    """Return the ranks and the pace of each way to rank turns. Weight gradients always come last."""
+    count = len(stages.placement)
+    last = 1e9
+
+    def lanes(forward: range, gradient: range, weight: range) -> tuple[float, ...]:
+        triples = zip(forward, gradient, weight, strict=True)
+        return tuple(rank for f, i, w in triples for rank in (f, i + 0.1, last + w))
+
+    up, down = range(count), range(count - 1, -1, -1)
+    then_up, then_down = range(count, 2 * count), range(2 * count - 1, count - 1, -1)
+    depth = count / len(set(stages.placement))
+    return {
+        "forward": (lanes(down, then_up, up), 0),
+        "forward, then fresh": (lanes(down, then_down, up), 0),
+        "backward": (lanes(then_down, up, up), 0),
+        # As in a steady pipeline, where each chunk follows the one before by a fixed number of stages.
+        **{f"paced {gap}": (lanes(up, then_down, down), gap * depth) for gap in (1, 2, 3)},
+    }
+
+
+def _fair_windows(stages: Stages, limits: Sequence[float]) -> tuple[list[float], int]:
+    """Share out memory by how long each stage waits for its gradient. Also return the widest useful window."""
+    trips = [f + i + 2 * t for f, i, t in zip(stages.forward, stages.input, stages.transfer, strict=True)]
+    waits = list(itertools.accumulate(reversed(trips)))[::-1]
+    hosted = stages_by_device(stages.placement)
+    period = max(
+        sum(waits[stage] * stages.share[stage] for stage in own) / limit
+        for own, limit in zip(hosted, limits, strict=True)
+    )
+    # A stage that keeps no activations must not run ahead for ever either: its outputs take memory.
+    widest = math.ceil(max(limit * len(own) for own, limit in zip(hosted, limits, strict=True)))
+    widest = max(widest, len(waits))
+    return [wait / period if period else widest for wait in waits], widest
