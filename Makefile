@@ -1,0 +1,51 @@
+# Each target installs what it needs into $(VENV), and after that needs no package index.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+# Named after the contents of setup.cfg: an edit installs again, and a mere checkout does not.
+STAMP := $(VENV)/stamps/$(firstword $(shell cksum < setup.cfg))
+
+.PHONY: demo test test-hub lint format docs dist
+
+demo: $(STAMP)/core
+	$(BIN)/pipehelper demo $(ARGS)
+
+test: $(STAMP)/test
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+
+test-hub: $(STAMP)/test
+	$(BIN)/pytest -m hub $(ARGS)
+
+lint: $(STAMP)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: $(STAMP)/dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+docs: $(STAMP)/docs
+	$(BIN)/mkdocs build --strict
+
+# The wheel is built from the sdist, which so is checked too.
+dist: $(STAMP)/dev
+	rm -rf dist
+	$(BIN)/python -m build
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# torch comes first, or pip would pick its newest release. It warns at import when numpy is absent.
+$(STAMP)/core: | $(BIN)/pip
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet '$(TORCH)' numpy --editable .
+	@rm -rf $(VENV)/stamps && mkdir -p $(@D) && touch $@
+
+$(STAMP)/test $(STAMP)/dev $(STAMP)/docs: $(STAMP)/core
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[$(@F)]'
+	@touch $@
