@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -29,3 +30,159 @@ def registered_modules(module: nn.Module) -> dict[str, nn.Module | None]:
 def move_own_tensors(module: nn.Module, device: torch.device | str) -> None:
     """Like ``module.to(device)``, but the submodules stay where they are."""
     nn.Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    return a.layout is b.layout is torch.strided and torch._C._is_alias_of(a, b)
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor lives in the same storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2  # the tensor, and our look at it
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def registries(module: nn.Module) -> tuple[tuple[dict[str, Any], ...], dict[str, Any], tuple[dict[int, Any], ...]]:
+    """A module's own tables: of parameters and children, of buffers, and of forward hooks."""
+    return (module._parameters, module._modules), module._buffers, (module._forward_pre_hooks, module._forward_hooks)
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def check_input_dim(norm: BatchNorm, tensor: Tensor) -> None:
+    norm._check_input_dim(tensor)
+
+
+# Compiling
+
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
+
+
+def is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+
+# Thread-local state
+
+
+def top_function_mode() -> object:
+    depth = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+def active_modes() -> tuple[list[Any], list[Any]]:
+    """This thread's function modes and dispatch modes, outermost first."""
+    return (
+        [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())],
+        [torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack())],
+    )
+
+
+@contextmanager
+def modes_pushed(function_modes: list[Any], dispatch_modes: list[Any]) -> Iterator[None]:
+    """Turn on modes that another thread has entered, without entering them again."""
+    with ExitStack() as stack:
+        for mode in function_modes:
+            push_function_mode(mode)
+            stack.callback(pop_function_mode)
+        for mode in dispatch_modes:
+            torch._C._push_on_torch_dispatch_stack(mode)
+            stack.callback(torch._C._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
+        yield
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
+def is_profiling() -> bool:
+    """Whether `torch.profiler` is running anywhere in the process."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def profiles_this_thread() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+# Autograd
+
+in_transform = torch._C._are_functorch_transforms_active
+
+
+def in_custom_function() -> bool:
+    """Whether this is the `forward` of an autograd function, which alone turns both kinds of gradient off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_fills_every_grad() -> bool:
+    """In a backward pass: whether it is a plain `backward()`, without `inputs`, `grad()` or `create_graph`."""
+    return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its checks for `torch.func` transforms, which cost a third of the call."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def backward(roots: Sequence[Any], gradients: Sequence[Tensor], retain_graph: bool = False) -> None:
+    """Run backward on this thread alone, newest node first. Function modes stay on, for recomputed code."""
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.autograd.graph._engine_run_backward(
+            tuple(roots), tuple(gradients), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
+
+def forget_failed_backward() -> None:
+    """Free the nodes and gradients that a failed backward left in this thread's queue.
+
+    They are discarded as they come up, so run a backward whose only node comes after all of them.
+    """
+    with torch.enable_grad():
+        root = torch.zeros((), device="cpu", requires_grad=True).clone()
+    root.grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
+    backward([root], [torch.ones_like(root)])
+
+
+def fake_tensor_mode() -> Any:
+    """Tensors made under it have a shape and a device but no data. They may meet real tensors later."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether the tensor was made under `fake_tensor_mode`."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def flop_formula(operator: Any) -> Callable[..., int] | None:
+    """PyTorch's count of an operator's floating-point operations, given its arguments and `out_val=`."""
+    from torch.utils.flop_counter import flop_registry
+
+    return flop_registry.get(operator.overloadpacket)
