@@ -25,7 +25,10 @@ class Cost:
         weight: The work of the gradients of its weights.
         kept: The bytes that stay from its forward to its backward.
         working: The most bytes that it needs for a moment, beyond what is kept.
-        output: The bytes that it passes on.
+        received: The bytes of the arguments that were made just before it. They count as its own.
+        shared: The bytes of its older arguments, such as masks, which a stage that begins here must copy.
+        deferred: The bytes that stay from its input gradient to its weight gradient, if that is put off.
+        casts: The bytes of autocast's copies of its weights.
     """
 
     forward: float = 0.0
@@ -33,17 +36,20 @@ class Cost:
     weight: float = 0.0
     kept: int = 0
     working: int = 0
-    output: int = 0
+    received: int = 0
+    shared: int = 0
+    deferred: int = 0
+    casts: int = 0
 
     @property
     def work(self) -> float:
         return self.forward + self.input + self.weight
 
     def recomputed(self) -> Cost:
-        """The cost when only the output is kept, and the forward runs again before the backward."""
+        """The cost when only the arguments are kept, and the forward runs again before the backward."""
         if not self.input + self.weight:
             return self
-        kept = min(self.kept, self.output)
+        kept = self.received
         return replace(
             self, input=self.input + self.forward, kept=kept, working=self.working + self.kept - kept
         )

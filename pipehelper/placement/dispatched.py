@@ -1,9 +1,92 @@
-"""Take over a model that accelerate has already spread over devices."""
+"""Take over a model that accelerate has already spread over devices, or whose weights cannot move."""
 
 from __future__ import annotations
 
-from torch import nn
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .parts import Part
+
+_MARK = "_pipehelper_dispatched"  # outlasts the hooks, so that a second pipeline keeps the placement too
 
 
-def remove_dispatch_hooks(model: nn.Module) -> None:
-    """Take off accelerate's hooks, which copy arguments on the compute streams. The weights stay put."""
+def _aligning_hooks(module: nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return [one for one in getattr(hook, "hooks", [hook]) if hasattr(one, "execution_device")]
+
+
+def is_dispatched(model: nn.Module) -> bool:
+    """Whether the weights must stay where they are.
+
+    Raises:
+        ValueError: Some of them are offloaded.
+    """
+    pinned = False
+    for name, module in model.named_modules():
+        hooks = _aligning_hooks(module)
+        if any(getattr(hook, "offload", False) for hook in hooks):
+            raise ValueError(
+                f"accelerate has offloaded {name or 'the model'} to disk or to the CPU, and a pipeline needs "
+                "every weight on a device. Load the model on more devices, in a smaller dtype or quantised, "
+                "so that its device_map has no 'disk' and no 'cpu'"
+            )
+        pinned |= bool(hooks or vars(module).get(_MARK) or vars(module).get("is_quantized"))
+    return pinned
+
+
+def remove_dispatch_hooks(model: nn.Module, *, pin: bool = True) -> None:
+    """Take off accelerate's hooks, which copy arguments on the compute streams. No weight moves.
+
+    Args:
+        model: With or without such hooks.
+        pin: Whether later plans must keep the placement as well.
+    """
+    hooked = [module for module in model.modules() if _aligning_hooks(module)]
+    if not hooked:
+        return
+    from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+
+    for module in hooked:
+        aligning = _aligning_hooks(module)
+        rest = [hook for hook in getattr(vars(module)["_hf_hook"], "hooks", ()) if hook not in aligning]
+        remove_hook_from_module(module)
+        if module.forward == type(module).forward.__get__(module):
+            del module.forward  # accelerate leaves the bound method behind, a cycle that delays freeing
+        for hook in rest:
+            add_hook_to_module(module, hook, append=True)
+    if pin:
+        vars(hooked[0])[_MARK] = True
+
+
+def read_placement(parts: Sequence[Part]) -> tuple[list[int], list[torch.device]]:
+    """Find the runs of parts that share a device.
+
+    Returns:
+        The index of each run's first part and then the number of parts; and each run's device.
+    """
+    starts: list[int] = []
+    devices: list[torch.device] = []
+    for index, part in enumerate(parts):
+        found = list(dict.fromkeys(tensor.device for tensor in _fixed(part)))
+        if len(found) > 1:
+            raise ValueError(
+                f"accelerate has split {part.name} over {found[0]} and {found[1]}. Dispatch the model with "
+                f"no_split_module_classes=[{type(part.module).__name__!r}], or load it without a device_map"
+            )
+        if found and found != devices[-1:]:
+            starts.append(index if devices else 0)
+            devices += found
+    return [*starts, len(parts)], devices
+
+
+def _fixed(part: Part) -> Sequence[Tensor]:
+    """The tensors that hold a part to its device. A loose one is fetched by the code that uses it."""
+    return () if part.module is None or is_derived(part.module) else part.tensors
+
+
+def is_derived(module: nn.Module) -> bool:
+    """Whether it holds only what a checkpoint leaves out, such as rotary tables, and so may always move."""
+    return not module.state_dict(keep_vars=True)

@@ -1,10 +1,25 @@
-"""Measure each part's work and memory by running one chunk on weights that hold no data."""
+"""Measure each part's work and memory by running one chunk through a copy whose weights hold no data."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import fake_tensor_mode
+from ..batch import map_tensors
+from .costs import Cost
+from .meter import Meter, tensors_in
+from .parts import Part
+
+ComputeLoss = Callable[[Any, Any], Any]
 
 _MEASURING = ContextVar("measuring", default=False)
 
@@ -22,3 +37,142 @@ def measuring() -> Iterator[None]:
         yield
     finally:
         _MEASURING.reset(token)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What one chunk showed.
+
+    Attributes:
+        costs: Of every part, in the order in which the parts were first used.
+        has_loss: Whether there was a loss to train on.
+    """
+
+    costs: dict[Part, Cost]
+    has_loss: bool
+
+
+def measure(
+    model: nn.Module,
+    parts: Sequence[Part],
+    chunk: Any,
+    compute_loss: ComputeLoss | None,
+    device: torch.device,
+    training: bool,
+) -> Measurement:
+    """Run a chunk as `device` would, with its kernels. The model and the generators are left alone.
+
+    The chunk stays real, and so does whatever follows from it alone, such as masks and positions: code may
+    branch on those. Whatever a weight has touched is fake, and takes no memory.
+    """
+    accelerators = [] if device.type == "cpu" else [device]
+    with (
+        measuring(),
+        torch.random.fork_rng(accelerators, device_type=device.type),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(training),
+        torch.autograd.set_multithreading_enabled(False),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.default_generator.manual_seed(0)  # LayerDrop must not make the plan vary
+        ghost, twins = _ghost(model, device)
+        run = _Run(ghost.train(training), parts, twins)
+        has_loss = run.play(map_tensors(lambda tensor: _fresh(tensor, device), chunk), compute_loss)
+    costs = run.meter.costs()
+    return Measurement({parts[index]: costs[index] for index in run.order()}, has_loss)
+
+
+def _fresh(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _ghost(model: nn.Module, device: torch.device) -> tuple[nn.Module, dict[int, Any]]:
+    """Copy a model without its data. Also returns the copy of each object, by the original's id."""
+    twins: dict[int, Any] = {}
+    weights = [*model.parameters(), *model.buffers()]
+    computed = [
+        v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor) and not v.is_leaf
+    ]
+    with fake_tensor_mode():
+        for tensor in (*weights, *computed):
+            twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            twins[id(tensor)] = (
+                nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+            )
+    return copy.deepcopy(model, twins), twins
+
+
+class _Run:
+    """One pass over the ghost of a model, which tells the meter whose turn it is."""
+
+    def __init__(self, ghost: nn.Module, parts: Sequence[Part], twins: Mapping[int, Any]) -> None:
+        self._ghost = ghost
+        self._weights = [[twins[id(tensor)] for tensor in part.tensors] for part in parts]
+        self.meter = Meter(len(parts), (*ghost.parameters(), *ghost.buffers()))
+        self._visits = [0]
+        self._markers: list[Tensor] = []
+        positions: dict[nn.Module, list[int]] = {}
+        for index, part in enumerate(parts):
+            if part.module is not None:
+                positions.setdefault(twins[id(part.module)], []).append(index)
+        for module, indexes in positions.items():
+            module.forward = self._announcing(module.forward, indexes)
+
+    def _announcing(self, forward: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
+        def announce(*args: Any, **kwargs: Any) -> Any:
+            if not self.meter.backward:  # the model's own checkpointing calls again
+                self._enter(positions[0], (args, kwargs))
+                positions.append(positions.pop(0))  # a module listed twice takes its places in turn
+            return forward(*args, **kwargs)
+
+        return announce
+
+    def _enter(self, part: int, arguments: Any) -> None:
+        # One thread runs autograd's nodes newest first, so this one runs when the part's own are done.
+        with torch.enable_grad():
+            marker = torch.empty(0, device="cpu", requires_grad=True).clone()
+        marker.register_hook(lambda _, previous=self._visits[-1]: self.meter.return_to(previous))
+        self._markers.append(marker)
+        self._visits.append(part)
+        self.meter.enter(part, arguments)
+
+    def play(self, chunk: Any, compute_loss: ComputeLoss | None) -> bool:
+        """Run forward, and backward if gradients are on. Returns whether there was a loss."""
+        for parameter in self._ghost.parameters():
+            if parameter.requires_grad:  # gradients are counted with the weights
+                parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+        with self.meter:
+            result, has_loss = _call(self._ghost, chunk, compute_loss)
+            self.meter.turn_back()
+            roots = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+            if roots and torch.is_grad_enabled():
+                roots += self._markers
+                torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+        return has_loss
+
+    def order(self) -> list[int]:
+        """The parts by first use. One that was never used stays behind the one before it."""
+        called = {part: visit for visit, part in reversed(list(enumerate(self._visits))) if visit}
+        ranks, rank = [], 0.0
+        for index, weights in enumerate(self._weights):
+            if index in called:
+                rank = called[index]
+            elif (read := self.meter.first_visit_using(weights)) is not None and not any(
+                self._weights[other][0] is weights[0] for other in called if self._weights[other]
+            ):
+                rank = read + 0.5
+            ranks.append(rank)
+        return sorted(range(len(ranks)), key=ranks.__getitem__)
+
+
+def _call(model: nn.Module, chunk: Any, compute_loss: ComputeLoss | None) -> tuple[Any, bool]:
+    """What a step holds on to after the forward pass: the loss if there is one, else the whole output."""
+    if compute_loss is not None:
+        loss = compute_loss(model, chunk)
+        return (loss[0] if isinstance(loss, tuple) else loss), True
+    if isinstance(chunk, Mapping):
+        output = model(**chunk)
+    else:
+        output = model(*chunk) if isinstance(chunk, tuple | list) else model(chunk)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return (output, False) if loss is None else (loss, True)

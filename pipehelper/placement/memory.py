@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..schedules import Kind, Schedule
+from ..schedules import Kind, Turn
 from .costs import Cost
 from .parts import Part
 
@@ -55,6 +55,21 @@ class Footprint:
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
+class Moment(NamedTuple):
+    """A worker in the middle of a turn.
+
+    Attributes:
+        stage: The stage at work on a chunk.
+        split: Whether it computes an input gradient, and puts off the weights'.
+        others: For each of the worker's stages: its index, the other chunks that wait for their backward pass,
+            and those that wait only for their weight gradients.
+    """
+
+    stage: int
+    split: bool = False
+    others: tuple[tuple[int, int, int], ...] = ()
+
+
 def nbytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
@@ -77,18 +92,20 @@ class Ledger:
                 self._tied[tuple(indexes), tensor.requires_grad] += nbytes(tensor)
         self._weights = [0, *accumulate(weights)]
         self._trainable = [0, *accumulate(trainable)]
+        self._casts = [0, *accumulate(cost.casts for cost in costs)]
         self._kept = [0, *accumulate(cost.kept for cost in costs)]
-        self._working = [cost.working for cost in costs]
+        self._deferred = [0, *accumulate(cost.deferred for cost in costs)]
+        # While a part works, the chunk holds what the parts up to it keep, and nothing of those after it.
+        self._tops = [kept + cost.working for kept, cost in zip(self._kept[1:], costs, strict=True)]
+        # In a split backward pass, it also holds what those after it have put off.
+        self._split_tops = [top - later for top, later in zip(self._tops, self._deferred[1:], strict=True)]
 
-    def footprint(self, spans: Mapping[int, range], moments: Sequence[Mapping[int, float]]) -> Footprint:
-        """Predict a worker's peak.
+    def footprint(self, spans: Mapping[int, range], moments: Iterable[Moment]) -> Footprint:
+        """Predict a worker's peak, given the parts of each of its stages and the moments when it may come."""
 
-        Args:
-            spans: The parts of each of its stages.
-            moments: How many chunks each stage holds, at the moments when the peak may come.
-        """
-        weights = sum(self._weights[span.stop] - self._weights[span.start] for span in spans.values())
-        trainable = sum(self._trainable[span.stop] - self._trainable[span.start] for span in spans.values())
+        def total(sums: Sequence[int]) -> int:
+            return sum(sums[span.stop] - sums[span.start] for span in spans.values())
+
         copies = copied_gradients = 0
         for (users, learns), size in self._tied.items():
             here = [any(user in span for span in spans.values()) for user in users]
@@ -96,35 +113,51 @@ class Ledger:
                 copies += size
                 copied_gradients += size * learns
         gradients, state, scratch = self._optimizer
-        held = max(
-            sum(moment.get(stage, 0) * self._kept_by(span) for stage, span in spans.items())
-            for moment in moments
-        )
-        working = max(
-            (max(self._working[span.start : span.stop], default=0) for span in spans.values()), default=0
-        )
+        trainable = total(self._trainable)
+        held = max((self._held(spans, moment) for moment in moments if moment.stage in spans), default=0)
         return Footprint(
-            weights + copies,
+            total(self._weights) + copies,
             gradients * (trainable + copied_gradients),
             state * trainable,
-            max(int(held) + working, scratch * trainable),
+            max(held + total(self._casts), scratch * trainable),
         )
 
-    def _kept_by(self, span: range) -> int:
-        return self._kept[span.stop] - self._kept[span.start]
+    def _held(self, spans: Mapping[int, range], moment: Moment) -> int:
+        held = 0
+        for stage, waiting, deferred in moment.others:
+            if stage in spans:
+                start, stop = spans[stage].start, spans[stage].stop
+                held += waiting * (self._kept[stop] - self._kept[start] + self._costs[start].shared)
+                held += deferred * (self._deferred[stop] - self._deferred[start])
+        start, stop = spans[moment.stage].start, spans[moment.stage].stop
+        if moment.split:
+            top = max(self._split_tops[start:stop]) + self._deferred[stop]
+        else:
+            top = max(self._tops[start:stop])
+        return held + top - self._kept[start] + self._costs[start].shared
 
 
-def fullest_moments(schedule: Schedule) -> list[list[dict[int, float]]]:
-    """For each worker, the chunks held by each of its stages whenever a forward has just added one."""
-    moments = []
-    for order in schedule.orders:
-        held: Counter[int] = Counter()
-        seen = set()
-        for stage, kind, _ in order:
-            if kind is Kind.FORWARD:
-                held[stage] += 1
-                seen.add(tuple(sorted(held.items())))
-            elif kind is not Kind.INPUT:
-                held[stage] -= 1
-        moments.append([{stage: float(count) for stage, count in moment} for moment in seen] or [{}])
-    return moments
+def fullest_moments(order: Iterable[Turn]) -> list[Moment]:
+    """The moments of one worker's turns at which its memory may peak, whatever the stages' sizes."""
+    waiting: Counter[int] = Counter()
+    deferred: Counter[int] = Counter()
+    moments = set()
+    for stage, kind, _ in order:
+        waiting[stage] -= kind in (Kind.BACKWARD, Kind.INPUT)
+        deferred[stage] -= kind is Kind.WEIGHT
+        if kind is not Kind.WEIGHT:
+            others = tuple((other, waiting[other], deferred[other]) for other in sorted(waiting))
+            moments.add(Moment(stage, kind is Kind.INPUT, others))
+        waiting[stage] += kind is Kind.FORWARD
+        deferred[stage] += kind is Kind.INPUT
+    fullest: list[Moment] = []
+    for moment in sorted(moments, key=lambda moment: moment.others, reverse=True):
+        if not any(_covers(known, moment) for known in fullest):
+            fullest.append(moment)
+    return fullest
+
+
+def _covers(one: Moment, other: Moment) -> bool:
+    pairs = zip(one.others, other.others, strict=False)
+    alike = one[:2] == other[:2] and len(one.others) == len(other.others)
+    return alike and all(a[0] == b[0] and a[1] >= b[1] and a[2] >= b[2] for a, b in pairs)

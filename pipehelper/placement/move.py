@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from .dispatched import is_derived
 from .materialise import initialise
 from .parts import tensors_of
 from .plan import Plan
@@ -26,8 +27,6 @@ def place(model: nn.Module, plan: Plan, move: Move | None = None) -> None:
         plan: Where things go.
         move: Copies a tensor to a device; by default `Tensor.to`.
     """
-    if plan.dispatched:
-        return
     blank = [tensor for _, tensor in tensors_of(model) if tensor.is_meta]
     with ExitStack() as undo, torch.no_grad():
         for tensor, device in homes(model, plan).items():
@@ -44,13 +43,14 @@ def place(model: nn.Module, plan: Plan, move: Move | None = None) -> None:
 
 
 def homes(model: nn.Module, plan: Plan) -> dict[Tensor, torch.device]:
-    """The device of every parameter and buffer, stage by stage."""
+    """The device of every parameter and buffer that may move, stage by stage."""
     named = dict(tensors_of(model))
     found: dict[Tensor, torch.device] = {}
     for stage in plan.stages:
-        tensors = [named[name] for name in stage.tensors]
-        for name in (*stage.others, *stage.layers):
-            tensors += (tensor for _, tensor in tensors_of(model.get_submodule(name)))
+        modules = [model.get_submodule(name) for name in (*stage.others, *stage.layers)]
+        tensors = [] if plan.dispatched else [named[name] for name in stage.tensors]
+        for module in filter(is_derived, modules) if plan.dispatched else modules:
+            tensors += (tensor for _, tensor in tensors_of(module))
         for tensor in tensors:
             found.setdefault(tensor, stage.device)
     return found

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..schedules import Costs, layout
+from ..schedules import layout
 from ..schedules.schedule import check_count
-from .costs import estimate
 from .devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
+from .dispatched import is_dispatched, read_placement
+from .example import Appraiser
 from .layers import LayerLists, Recompute, choose_recomputed, find_layers, size
+from .measure import ComputeLoss
 from .memory import OPTIMIZERS, nbytes
 from .parts import Part, edges_between, survey, tensors_of
 from .plan import Plan, Stage, counted
 from .problem import Cut, Problem
+from .refusal import refusal
 
 
 def make_plan(
@@ -34,12 +37,34 @@ def make_plan(
     speeds: Sequence[float] | None = None,
     optimizer: str | None = None,
     example: Any = None,
-    compute_loss: Callable[[Any, Any], Any] | None = None,
+    compute_loss: ComputeLoss | None = None,
 ) -> Plan:
-    """Decide what goes where."""
+    """Choose the cut with the smallest slowest stage that fits. Neither the model nor a device is changed.
+
+    Args:
+        model: On any devices, or on the meta device.
+        devices: One per worker. By default every accelerator, else two CPU workers.
+        schedule: Its name, which decides how many stages a device has and how many chunks it holds.
+        chunks: The most chunks in a step.
+        balance: The number of layers in each stage, to cut by hand.
+        layers: The list of layers, its name, or several. By default the lists with the bulk of the model.
+        recompute: True for all layers, k for every k-th, or layers by index, by name or as modules.
+        memory: The bytes that a worker may use, as a number or like "24GiB": one for all, or one each. By
+            default what each accelerator has free.
+        speeds: The relative speed of each worker, if they differ.
+        optimizer: What to leave room for: "adam", "fused-adam", "momentum", "sgd", or "none" for inference.
+            By default the first of these that fits; an example with a loss rules out "none".
+        example: A batch as large as the largest to come. Its work and activations are measured, without the
+            memory for them. Otherwise the work is guessed from the weights, and activations are not counted.
+        compute_loss: How to run a chunk of the example. By default the model is called with it.
+
+    Raises:
+        ValueError: An argument is wrong, or the model does not fit.
+    """
     _check_model(model)
+    dispatched = is_dispatched(model)
     workers = resolve_devices(devices)
-    order = layout(schedule, len(workers))
+    stages = len(layout(schedule, len(workers)))
     chunks = None if chunks is None else check_count("chunks", chunks)
     counts = None if balance is None else _check_balance(balance)
     if optimizer is not None and optimizer not in tuple(OPTIMIZERS):
@@ -47,20 +72,54 @@ def make_plan(
     held: Counter[torch.device] = Counter()
     for tensor in (*model.parameters(), *model.buffers()):
         held[tensor.device] += nbytes(tensor)
+    if dispatched and len(held) == 1 and set(workers) == set(held):
+        dispatched = False  # any cut leaves the weights where they are
+    elif dispatched:
+        workers = _keep_devices(model, None if devices is None else workers, counts)
     limits = resolve_limits(memory, workers, held)
     rates = resolve_speeds(speeds, len(workers))
-    parts = survey(model, find_layers(model, layers, len(order), counts and sum(counts)))
+    parts = survey(model, find_layers(model, layers, stages, sum(counts) if counts else None))
+
+    appraiser = Appraiser(model, parts, example, compute_loss, workers[0])
+    candidates = [optimizer] if optimizer else list(OPTIMIZERS)
+    if appraiser.measures:
+        chunks = len(appraiser.cut(chunks or 4 * len(workers)))
+    if seen := appraiser.measurement(chunks or 1, training=optimizer != "none"):
+        parts = list(seen.costs)
+        if seen.has_loss and not optimizer:
+            candidates.remove("none")
+
     found = {part.name: part.module for part in parts if part.is_layer and part.module is not None}
     recomputed = choose_recomputed(model, found, recompute)
-    cut = None if counts is None else _cut_at(parts, counts)
-    order = _layout(schedule, len(workers), len(found), counts)
-    for name in [optimizer] if optimizer else OPTIMIZERS:
-        costs = estimate(parts, name != "none")
-        problem = Problem(parts, costs, recomputed, order, rates, limits, schedule, chunks or 1, name)
-        chosen = cut or problem.solve()
-        if not any(problem.shortfalls(chosen)):
-            return _write_up(problem, chosen, workers, chunks)
-    raise ValueError("the model does not fit")
+    fixed: Cut | None
+    if dispatched:
+        fixed, homes = read_placement(parts)
+        order = tuple(map(workers.index, homes))
+    else:
+        fixed = None if counts is None else _cut_at(parts, counts)
+        order = _layout(schedule, len(workers), len(found), counts)
+    for name in candidates:
+        costs = appraiser.costs(parts, chunks or 1, training=name != "none")
+        problem = Problem(parts, costs, recomputed, order, rates, limits, schedule, chunks or 1, name, fixed)
+        if fits := problem.fits():
+            break
+    plan = _write_up(problem, workers, chunks, appraiser.measures, dispatched)
+    if not fits:
+        raise refusal(plan, problem, appraiser)
+    return plan
+
+
+def _keep_devices(
+    model: nn.Module, wanted: Sequence[torch.device] | None, balance: Sequence[int] | None
+) -> tuple[torch.device, ...]:
+    """The devices of a model whose weights may not move, in the order of its weights."""
+    present = tuple(dict.fromkeys(tensor.device for tensor in model.state_dict(keep_vars=True).values()))
+    if balance is not None or not set(present) <= set(wanted or present):
+        raise ValueError(
+            f"the model is quantised or dispatched by accelerate, so it stays on {', '.join(map(str, present))}. "
+            "Leave out devices and balance, or choose them with pipehelper.integrations.transformers.load"
+        )
+    return present
 
 
 def _check_model(model: nn.Module) -> None:
@@ -110,41 +169,40 @@ def _layout(schedule: str, workers: int, layers: int, balance: Sequence[int] | N
     return full[: len(balance)]
 
 
-def _write_up(problem: Problem, cut: Cut, devices: Sequence[torch.device], chunks: int | None) -> Plan:
-    stages, work = [], []
+def _stages(problem: Problem, devices: Sequence[torch.device]) -> Iterator[Stage]:
     homes: dict[Tensor, torch.device] = {}
-    for worker, (start, stop) in zip(problem.layout, pairwise(cut), strict=True):
-        parts, costs, device = problem.parts[start:stop], problem.paid[start:stop], devices[worker]
-        lenders = {part.name: {homes.setdefault(t, device) for t in part.tensors} for part in parts}
-        stages.append(
-            Stage(
-                worker,
-                device,
-                layers=tuple(part.name for part in parts if part.is_layer),
-                others=tuple(part.name for part in parts if part.module is not None and not part.is_layer),
-                tensors=tuple(part.name for part in parts if part.module is None),
-                borrowers=tuple(
-                    (name, *at) for name, at in lenders.items() if len(at) == 1 and device not in at
-                ),  # type: ignore[misc]
-            )
+    for worker, (start, stop) in zip(problem.layout, pairwise(problem.cut), strict=True):
+        parts, device = problem.parts[start:stop], devices[worker]
+        lenders = {part.name: {homes.setdefault(tensor, device) for tensor in part.tensors} for part in parts}
+        yield Stage(
+            worker,
+            device,
+            layers=tuple(part.name for part in parts if part.is_layer),
+            others=tuple(part.name for part in parts if part.module is not None and not part.is_layer),
+            tensors=tuple(part.name for part in parts if part.module is None),
+            borrowers=tuple(
+                (name, at.pop()) for name, at in lenders.items() if len(at) == 1 and device not in at
+            ),
         )
-        kinds = [(cost.forward, cost.input, cost.weight) for cost in costs]
-        work.append([sum(kind) / problem.speeds[worker] for kind in zip(*kinds, strict=True)])
-    in_flight = problem.in_flight(cut)
-    automatic = problem.schedule == "auto" and problem.optimizer != "none"
+
+
+def _write_up(
+    problem: Problem, devices: Sequence[torch.device], chunks: int | None, measured: bool, dispatched: bool
+) -> Plan:
+    in_flight, memory = problem.predict()
     layers = [part.module for part in problem.parts if part.is_layer and part.module is not None]
     return Plan(
         devices=tuple(devices),
-        stages=tuple(stages),
+        stages=tuple(_stages(problem, devices)),
         schedule=problem.schedule,
         chunks=chunks,
         recomputed=problem.recomputed,
         in_flight=tuple(in_flight),
         layer_parameters=sum(map(size, layers)) / len(layers),
-        costs=Costs(*zip(*work, strict=True)),
-        memory=tuple(problem.footprint(cut, w, n if automatic else None) for w, n in enumerate(in_flight)),
+        costs=problem.stage_costs,
+        memory=tuple(memory),
         limits=tuple(problem.limits),
         optimizer=problem.optimizer,
-        measured=False,
-        dispatched=False,
+        measured=measured,
+        dispatched=dispatched,
     )

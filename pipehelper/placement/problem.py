@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, permutations
 
-from ..schedules import build
+from ..schedules import Costs, Schedule, auto, build
 from .costs import Cost
-from .memory import OPTIMIZERS, Footprint, Ledger, fullest_moments
+from .memory import OPTIMIZERS, Footprint, Ledger, Moment, fullest_moments
 from .partition import Load, best_cut
 from .parts import Part, edges_between
 
@@ -31,6 +31,7 @@ class Problem:
         schedule: Its name.
         chunks: In one step.
         optimizer: A key of `OPTIMIZERS`.
+        fixed: The cut, if it is not ours to choose.
     """
 
     parts: Sequence[Part]
@@ -42,6 +43,7 @@ class Problem:
     schedule: str
     chunks: int
     optimizer: str
+    fixed: Cut | None = None
 
     @cached_property
     def paid(self) -> list[Cost]:
@@ -59,36 +61,65 @@ class Problem:
         trace = 1e-9 * total / len(self.parts) or 1.0  # spreads the parts that cost nothing
         return [0.0, *accumulate(cost.work + trace for cost in self.paid)]
 
-    @cached_property
-    def _moments(self) -> list[list[dict[int, float]]]:
-        """For each worker, the fewest chunks that the schedule can make its stages hold."""
-        if not any(cost.kept for cost in self.costs):
-            return [[{}] for _ in self.limits]
+    def _moments_of(self, schedule: Callable[[], Schedule]) -> list[list[Moment]]:
+        """For each worker, when its memory may peak. The schedule is built only if it matters."""
+        stages, workers = range(len(self.layout)), range(len(self.limits))
+        if not any(cost.kept or cost.working for cost in self.costs):
+            return [[] for _ in workers]
         if self.optimizer == "none":  # what stays is the output, and that of every chunk
-            return [[dict.fromkeys(range(len(self.layout)), self.chunks)] for _ in self.limits]
-        name = "1f1b" if self.schedule == "auto" else self.schedule
-        moments = fullest_moments(build(name, self.layout, self.chunks))
-        return moments + [[{}]] * (len(self.limits) - len(moments))
+            done = tuple((stage, self.chunks - 1, 0) for stage in stages)
+            return [
+                [Moment(stage, others=done) for stage in stages if self.layout[stage] == w] for w in workers
+            ]
+        orders = schedule().orders
+        return [fullest_moments(orders[worker]) if worker < len(orders) else [] for worker in workers]
 
-    def footprint(self, cut: Cut, worker: int, in_flight: int | None = None) -> Footprint:
-        """A worker's peak, with the schedule's own number of chunks in flight unless one is given."""
-        spans = {s: range(*span) for s, span in enumerate(pairwise(cut)) if self.layout[s] == worker}
-        if in_flight is None:
-            return self._ledger.footprint(spans, self._moments[worker])
-        return self._ledger.footprint(spans, [dict.fromkeys(spans, min(in_flight, self.chunks))])
+    @cached_property
+    def _moments(self) -> list[list[Moment]]:
+        """Those of the named schedule; the automatic one can be as frugal as 1F1B."""
+        name = "1f1b" if self.schedule == "auto" else self.schedule
+        return self._moments_of(lambda: build(name, tuple(self.layout), self.chunks))
+
+    def _spans(self, cut: Cut, worker: int) -> dict[int, range]:
+        return {
+            stage: range(*span) for stage, span in enumerate(pairwise(cut)) if self.layout[stage] == worker
+        }
+
+    def _footprints(self, cut: Cut, moments: Sequence[Sequence[Moment]]) -> list[Footprint]:
+        return [self._ledger.footprint(self._spans(cut, worker), own) for worker, own in enumerate(moments)]
 
     def shortfalls(self, cut: Cut) -> list[float]:
         """The bytes that each worker lacks."""
-        return [max(0, self.footprint(cut, worker).peak - limit) for worker, limit in enumerate(self.limits)]
+        needs = self._footprints(cut, self._moments)
+        return [max(0, need.peak - limit) for need, limit in zip(needs, self.limits, strict=True)]
 
-    def solve(self) -> Cut:
+    @cached_property
+    def cut(self) -> Cut:
         """The fastest cut that fits; if none does, the one that comes closest."""
-        fastest = self._best(self._time)
+        fastest = self.fixed or self._best(self._time)
         assert fastest is not None  # there are no more stages than layers
-        if not any(self.shortfalls(fastest)):
+        if self.fixed or not any(self.shortfalls(fastest)):
             return fastest
         fitting = self._best(lambda *stage: math.inf if self._lack(*stage) else self._time(*stage))
         return self._repair(fitting or self._best(self._lack) or fastest)
+
+    def fits(self) -> bool:
+        """Whether any cut does."""
+        whole = self._ledger.footprint({0: range(len(self.parts))}, [])
+        return whole.peak - whole.activations <= sum(self.limits) and not any(self.shortfalls(self.cut))
+
+    @cached_property
+    def stage_costs(self) -> Costs:
+        """The time and the activations of each stage of the cut."""
+        rows = []
+        for worker, (start, stop) in zip(self.layout, pairwise(self.cut), strict=True):
+            columns = zip(
+                *((c.forward, c.input, c.weight, c.kept) for c in self.paid[start:stop]), strict=True
+            )
+            *work, kept = map(sum, columns)
+            rows.append((*(amount / self.speeds[worker] for amount in work), kept or 1))
+        forward, input, weight, activation = zip(*rows, strict=True)
+        return Costs(forward, input, weight, activation=activation)
 
     @cached_property
     def _edges(self) -> list[int]:
@@ -129,12 +160,26 @@ class Problem:
                 changed = (count - (s == giver) + (s == taker) for s, count in enumerate(counts))
                 yield [self._edges[index] for index in (0, *accumulate(changed))]
 
-    def in_flight(self, cut: Cut) -> list[int]:
-        """For each worker, the most chunks that fit, from ZB-H1's count down to 1F1B's."""
+    def predict(self) -> tuple[list[int], list[Footprint]]:
+        """How many chunks each worker may hold, and its peak.
+
+        The automatic schedule starts from ZB-H1's count, and goes down to 1F1B's where memory is short.
+        """
         workers = max(self.layout) + 1
-        counts = []
-        for worker, limit in enumerate(self.limits):
-            fewest = max(1, workers - worker)
-            fitting = (n for n in range(workers, fewest, -1) if self.footprint(cut, worker, n).peak <= limit)
-            counts.append(next(fitting, fewest))
-        return counts
+        counts = [workers] * len(self.limits)
+        while self.schedule == "auto":
+            needs = self._footprints(
+                self.cut,
+                self._moments_of(
+                    lambda: auto(tuple(self.layout), self.chunks, self.stage_costs, counts[:workers])
+                ),
+            )
+            over = [w for w in range(workers) if needs[w].peak > self.limits[w]]
+            if not over:
+                return counts, needs
+            if not (roomy := [w for w in over if counts[w] > workers - w]):
+                counts = [max(1, workers - w) for w in range(len(counts))]
+                break
+            for worker in roomy:
+                counts[worker] -= 1
+        return counts, self._footprints(self.cut, self._moments)

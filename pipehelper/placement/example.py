@@ -1,0 +1,78 @@
+"""The costs of a model's parts: measured on an example where that works, else guessed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._warn import warn
+from ..batch import cut
+from .costs import Cost, estimate
+from .measure import ComputeLoss, Measurement, measure
+from .meter import tensors_in
+from .parts import Part
+
+
+class Appraiser:
+    """Answers what the parts cost for a number of chunks, in training or not, measuring each case once.
+
+    Args:
+        model: It is not changed.
+        parts: Its parts.
+        example: A whole batch, or None.
+        compute_loss: As for a training step, or None.
+        device: Whose kernels to assume.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parts: Sequence[Part],
+        example: Any,
+        compute_loss: ComputeLoss | None,
+        device: torch.device,
+    ) -> None:
+        if compute_loss is not None and not callable(compute_loss):
+            raise ValueError(
+                f"compute_loss must be a function of the model and a chunk, not {compute_loss!r}"
+            )
+        if compute_loss is not None and example is None:
+            raise ValueError("compute_loss is only for measuring an example here; pass example= as well")
+        self._model, self._parts, self._compute_loss, self._device = model, parts, compute_loss, device
+        self._example = example
+        self._measurements: dict[tuple[int, bool], Measurement] = {}
+
+    @property
+    def measures(self) -> bool:
+        """Whether there is an example, and the model has not failed on it."""
+        return self._example is not None
+
+    def cut(self, chunks: Any) -> list[Any]:
+        """The example in at most so many chunks."""
+        return cut(self._example, chunks, main_input=getattr(self._model, "main_input_name", None)).chunks
+
+    def measurement(self, chunks: int, training: bool) -> Measurement | None:
+        """What the largest chunk shows, or None if nothing can be measured."""
+        if self.measures and (chunks, training) not in self._measurements:
+            chunk = max(self.cut(chunks), key=_size)
+            try:
+                found = measure(self._model, self._parts, chunk, self._compute_loss, self._device, training)
+            except Exception as error:  # whatever the model raises on tensors without data
+                reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+                warn(f"The example could not be measured ({reason}). The plan counts no activations.")
+                self._example = None
+            else:
+                self._measurements[chunks, training] = found
+        return self._measurements[chunks, training] if self.measures else None
+
+    def costs(self, parts: Sequence[Part], chunks: int, training: bool) -> list[Cost]:
+        """One for each of `parts`, which are the model's in any order."""
+        found = self.measurement(chunks, training)
+        return estimate(parts, training) if found is None else [found.costs[part] for part in parts]
+
+
+def _size(chunk: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(chunk))

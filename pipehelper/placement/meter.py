@@ -1,0 +1,214 @@
+"""Count the work and the live bytes of a run, operator by operator, and charge them to the current part."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import TorchDispatchMode, flop_formula, is_fake
+from ..batch import leaves
+from .costs import Cost
+
+aten = torch.ops.aten
+
+# How many operations a device does in the time that it takes to move a byte. Norms, activations and the loss
+# are bound by that. These are round figures for recent GPUs, with and without 16-bit matrix units.
+_PER_BYTE_IN_HALF, _PER_BYTE = 100, 10
+_CHOICES = (aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min)
+_MOST_CHOICES = 2**24  # elements that a choice may look at and still be made for real
+
+
+@dataclass
+class _Account:
+    """What one part has used so far. The lists hold the forward pass, then the backward pass."""
+
+    flops: list[float]
+    traffic: list[float]
+    weight_flops: float = 0.0
+    live: int = 0
+    peak: int = 0
+    kept: int = 0
+    received: int = 0
+    shared: int = 0
+    deferred: int = 0
+    casts: int = 0
+
+
+@dataclass
+class _Allocation:
+    size: int
+    account: _Account
+    visit: int
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
+
+
+def _key(tensor: Tensor) -> int:
+    return id(tensor.untyped_storage())  # the object lives exactly as long as the memory
+
+
+class Meter(TorchDispatchMode):
+    """Watches one forward and one backward pass.
+
+    Args:
+        parts: How many there are.
+        weights: The model's parameters and buffers, whose memory is counted elsewhere.
+    """
+
+    def __init__(self, parts: int, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._accounts = [_Account([0, 0], [0, 0]) for _ in range(parts)]
+        self._account = self._accounts[0]
+        self._gradients = _Account([], [])  # they flow through whichever part is current
+        self._weights = {_key(weight): weight.requires_grad for weight in weights}
+        self._allocations: dict[int, _Allocation] = {}
+        self._linear_inputs: set[tuple[int, int]] = set()
+        self._half = False
+        self.visit = 0
+        self.backward = False
+        self.first_use: dict[int, int] = {}
+
+    def enter(self, part: int, arguments: Any) -> None:
+        """Charge `part` from now on. Its fresh arguments become its own: they would be on its device."""
+        self._account = account = self._accounts[part]
+        for key, tensor in {_key(tensor): tensor for tensor in tensors_in(arguments)}.items():
+            allocation = self._allocations.get(key)
+            if allocation is not None and allocation.visit == self.visit:
+                allocation.account.live -= allocation.size
+                allocation.account = account
+                account.live += allocation.size
+                account.received += allocation.size
+            elif key not in self._weights:
+                account.shared += min(tensor.nbytes, tensor.untyped_storage().nbytes())
+        self.visit += 1
+
+    def turn_back(self) -> None:
+        """End the forward pass: what is alive now waits for the backward pass, or is the result."""
+        self.backward = True
+        for account in self._accounts:
+            account.kept = account.live
+
+    def return_to(self, part: int) -> None:
+        """Charge `part` for what the backward pass does next."""
+        self._account = self._accounts[part]
+
+    def first_visit_using(self, tensors: Iterable[Tensor]) -> int | None:
+        """The visit during which one of these weights was first read."""
+        return min((self.first_use[key] for key in map(_key, tensors) if key in self.first_use), default=None)
+
+    def costs(self) -> list[Cost]:
+        """One for each part."""
+        per_byte = _PER_BYTE_IN_HALF if self._half else _PER_BYTE
+        costs = []
+        for one in self._accounts:
+            forward, back = (
+                work + per_byte * size for work, size in zip(one.flops, one.traffic, strict=True)
+            )
+            weight = min(back, one.weight_flops)
+            sizes = (one.kept, max(0, one.peak - one.kept), one.received, one.shared, one.deferred, one.casts)
+            costs.append(Cost(forward, back - weight, weight, *sizes))
+        return costs
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":  # a fake tensor is asked for its device
+            return func(*args, **kwargs)
+        inputs = tensors_in((args, kwargs))
+        result = _run(func, args, kwargs)
+        known = set(map(_key, inputs))
+        weights = known & self._weights.keys()
+        for key in weights:
+            self.first_use.setdefault(key, self.visit)
+        if func.is_view:
+            return result
+        outputs = tensors_in(result)
+        trains = not self.backward and any(self._weights[key] for key in weights)
+        if func is aten._to_copy.default and weights and not self.backward:
+            self._note_cast(result, trains)
+            return result
+        for output in outputs:
+            if (key := _key(output)) not in known and key not in self._allocations:
+                self._allocate(output)
+        self._charge(func, args, kwargs, result, trains, inputs, outputs)
+        account = self._account
+        account.peak = max(account.peak, account.live + self._gradients.live)
+        return result
+
+    def _charge(
+        self, func: Any, args: Any, kwargs: Any, result: Any, trains: bool, inputs: Any, outputs: Any
+    ) -> None:
+        account = self._account
+        flops = _flops(func, args, kwargs, result)
+        activations = [tensor for tensor in inputs if _key(tensor) not in self._weights]
+        if not flops:
+            if func is not aten._unsafe_view.default and "empty" not in func.name():
+                account.traffic[self.backward] += sum(tensor.nbytes for tensor in (*activations, *outputs))
+            return
+        account.flops[self.backward] += flops
+        account.weight_flops += flops * trains
+        self._half |= outputs[0].element_size() <= 2
+        if trains and func in (aten.mm.default, aten.addmm.default):
+            # To put off its weight gradient, a linear layer holds its input and the gradient of its output.
+            unseen = [
+                tensor for tensor in activations if (self.visit, _key(tensor)) not in self._linear_inputs
+            ]
+            self._linear_inputs.update((self.visit, _key(tensor)) for tensor in unseen)
+            account.deferred += sum(tensor.nbytes for tensor in (*unseen, *outputs))
+
+    def _note_cast(self, cast: Tensor, trains: bool) -> None:
+        """Autocast's copy of a weight serves every chunk of a step."""
+        self._account.casts += cast.nbytes
+        self._weights[_key(cast)] = trains
+        weakref.finalize(cast.untyped_storage(), self._forget_cast, _key(cast), self._account, cast.nbytes)
+
+    def _forget_cast(self, key: int, account: _Account, size: int) -> None:
+        del self._weights[key]
+        account.casts -= 0 if self.backward else size
+
+    def _allocate(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        account = self._gradients if self.backward else self._account
+        account.live += storage.nbytes()
+        self._allocations[id(storage)] = _Allocation(storage.nbytes(), account, self.visit)
+        weakref.finalize(storage, self._free, id(storage))
+
+    def _free(self, key: int) -> None:
+        allocation = self._allocations.pop(key)
+        allocation.account.live -= allocation.size
+
+
+def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
+    if (formula := flop_formula(func)) is not None:
+        return formula(*args, **kwargs, out_val=result)
+    if "flash_attention_for_cpu" in func.name():  # PyTorch has no formula for it
+        backward = "backward" in func.name()
+        query, key = args[backward : backward + 2]
+        return (10 if backward else 4) * query.numel() * key.shape[-2]
+    if func is aten._grouped_mm.default:
+        return 2 * math.prod(args[0].shape) * args[1].shape[-1]
+    return 0
+
+
+def _run(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operator. Where the code would ask for values that fake tensors lack, make some up."""
+    source = args[0] if args and isinstance(args[0], Tensor) and is_fake(args[0]) else None
+    if source is not None and func is aten._local_scalar_dense.default:
+        return torch.zeros((), dtype=source.dtype).item()
+    result = func(*args, **kwargs)
+    if source is None or func.overloadpacket not in _CHOICES or source.numel() > _MOST_CHOICES:
+        return result
+    if any(isinstance(other, Tensor) for other in args[1:]) or not source.is_floating_point():
+        return result
+    # A router's choice of experts decides the shapes that follow. Random scores spread the tokens evenly.
+    chosen = func(torch.rand(source.shape), *args[1:], **kwargs)
+    if isinstance(result, tuple):
+        return result[0], chosen[1].to(source.device)
+    return result if result.is_floating_point() else chosen.to(source.device)
