@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -186,3 +187,14 @@ def flop_formula(operator: Any) -> Callable[..., int] | None:
     from torch.utils.flop_counter import flop_registry
 
     return flop_registry.get(operator.overloadpacket)
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """Stop fake tensors from logging a traceback for each error that they raise anyway."""
+    logger, silence = logging.getLogger("torch._subclasses.fake_tensor"), logging.Filter("nothing")
+    logger.addFilter(silence)
+    try:
+        yield
+    finally:
+        logger.removeFilter(silence)
