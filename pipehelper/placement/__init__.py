@@ -1,11 +1,11 @@
 """Find a model's layers, weigh them, cut them into stages and move them to their devices. Private."""
 
-from .devices import resolve_devices
-from .dispatched import remove_dispatch_hooks
-from .measure import is_measuring, measuring
-from .move import place
-from .plan import Plan, Stage
-from .planner import make_plan
+from pipehelper.placement.devices import resolve_devices
+from pipehelper.placement.dispatched import remove_dispatch_hooks
+from pipehelper.placement.measure import is_measuring, measuring
+from pipehelper.placement.move import place
+from pipehelper.placement.plan import Plan, Stage
+from pipehelper.placement.planner import make_plan
 
 __all__ = [
     "Plan",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from .parts import Part
+from pipehelper.placement.parts import Part
 
 _LOOK_UPS = (nn.Embedding, nn.EmbeddingBag)
 _SHRINKING = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool2d)

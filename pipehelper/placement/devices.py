@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .sizes import parse_size
+from pipehelper.placement.sizes import parse_size
 
 Device = str | int | torch.device
 Memory = float | str | Sequence[float | str | None] | Mapping[Any, float | str | None]

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._warn import warn
-from ..batch import cut
-from .costs import Cost, estimate
-from .measure import ComputeLoss, Measurement, measure
-from .meter import tensors_in
-from .parts import Part
+from pipehelper._warn import warn
+from pipehelper.batch import cut
+from pipehelper.placement.costs import Cost, estimate
+from pipehelper.placement.measure import ComputeLoss, Measurement, measure
+from pipehelper.placement.meter import tensors_in
+from pipehelper.placement.parts import Part
 
 
 class Appraiser:

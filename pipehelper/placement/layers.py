@@ -9,8 +9,8 @@ from numbers import Integral
 
 from torch import nn
 
-from .._torch import registered_modules
-from .order import share_a_loop
+from pipehelper._torch import registered_modules
+from pipehelper.placement.order import share_a_loop
 
 Named = tuple[str, nn.Module]
 LayerLists = str | nn.Module | Iterable[str | nn.Module]

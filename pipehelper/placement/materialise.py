@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import TorchDispatchMode
-from .parts import tensors_of
+from pipehelper._torch import TorchDispatchMode
+from pipehelper.placement.parts import tensors_of
 
 _BLANK = 0x5A  # every byte of an integer tensor that nothing has set; floating-point ones hold NaN
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import fake_tensor_mode
-from ..batch import map_tensors
-from .costs import Cost
-from .meter import Meter, tensors_in
-from .parts import Part
+from pipehelper._torch import fake_tensor_mode, quiet_fake_tensors
+from pipehelper.batch import map_tensors
+from pipehelper.placement.costs import Cost
+from pipehelper.placement.meter import Meter, tensors_in
+from pipehelper.placement.parts import Part
 
 ComputeLoss = Callable[[Any, Any], Any]
 
@@ -68,6 +68,7 @@ def measure(
     accelerators = [] if device.type == "cpu" else [device]
     with (
         measuring(),
+        quiet_fake_tensors(),
         torch.random.fork_rng(accelerators, device_type=device.type),
         torch.inference_mode(False),
         torch.set_grad_enabled(training),

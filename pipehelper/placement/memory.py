@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..schedules import Kind, Turn
-from .costs import Cost
-from .parts import Part
+from pipehelper.placement.costs import Cost
+from pipehelper.placement.parts import Part
+from pipehelper.schedules import Kind, Turn
 
 
 class Optimizer(NamedTuple):

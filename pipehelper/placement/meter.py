@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import TorchDispatchMode, flop_formula, is_fake
-from ..batch import leaves
-from .costs import Cost
+from pipehelper._torch import TorchDispatchMode, flop_formula, is_fake
+from pipehelper.batch import leaves
+from pipehelper.placement.costs import Cost
 
 aten = torch.ops.aten
 
@@ -202,6 +202,8 @@ def _run(func: Any, args: Any, kwargs: Any) -> Any:
     source = args[0] if args and isinstance(args[0], Tensor) and is_fake(args[0]) else None
     if source is not None and func is aten._local_scalar_dense.default:
         return torch.zeros((), dtype=source.dtype).item()
+    if func is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:  # all that its fake form takes
+        return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
     result = func(*args, **kwargs)
     if source is None or func.overloadpacket not in _CHOICES or source.numel() > _MOST_CHOICES:
         return result

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from .dispatched import is_derived
-from .materialise import initialise
-from .parts import tensors_of
-from .plan import Plan
+from pipehelper.placement.dispatched import is_derived
+from pipehelper.placement.materialise import initialise
+from pipehelper.placement.parts import tensors_of
+from pipehelper.placement.plan import Plan
 
 Move = Callable[[Tensor, torch.device], Tensor]
 

@@ -9,8 +9,8 @@ from os.path import commonprefix
 
 from torch import Tensor, nn
 
-from .layers import children, companions, is_called, join, within
-from .order import Path, in_order_of_use, mentions
+from pipehelper.placement.layers import children, companions, is_called, join, within
+from pipehelper.placement.order import Path, in_order_of_use, mentions
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ from itertools import groupby
 
 import torch
 
-from ..schedules import Costs
-from .memory import Footprint
-from .sizes import format_size
+from pipehelper.placement.memory import Footprint
+from pipehelper.placement.sizes import format_size
+from pipehelper.schedules import Costs
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Stage:
         layers: The qualified names of its layers, in order. The last stage may have none, only a head.
         others: The modules outside the layers that go with it: embeddings, norms, heads.
         tensors: The parameters and buffers that go with it and belong to none of those modules.
-        borrowers: Those of the above whose weights are all tied to an earlier stage's, with that stage's device.
+        borrowers: Those of the above whose weights are all tied to another worker's, each with that worker.
     """
 
     worker: int
@@ -32,7 +32,7 @@ class Stage:
     layers: tuple[str, ...]
     others: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ()
-    borrowers: tuple[tuple[str, torch.device], ...] = ()
+    borrowers: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +81,7 @@ class Plan:
         homes = {}
         for stage in self.stages:
             homes |= dict.fromkeys((*stage.tensors, *stage.others, *stage.layers), stage.device)
-            homes |= stage.borrowers
+            homes |= {name: self.devices[lender] for name, lender in stage.borrowers}
         return {name: home.index if home.type == "cuda" else str(home) for name, home in homes.items()}
 
     def __repr__(self) -> str:

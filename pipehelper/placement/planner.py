@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..schedules import layout
-from ..schedules.schedule import check_count
-from .devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
-from .dispatched import is_dispatched, read_placement
-from .example import Appraiser
-from .layers import LayerLists, Recompute, choose_recomputed, find_layers, size
-from .measure import ComputeLoss
-from .memory import OPTIMIZERS, nbytes
-from .parts import Part, edges_between, survey, tensors_of
-from .plan import Plan, Stage, counted
-from .problem import Cut, Problem
-from .refusal import refusal
+from pipehelper.placement.devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
+from pipehelper.placement.dispatched import is_dispatched, read_placement
+from pipehelper.placement.example import Appraiser
+from pipehelper.placement.layers import LayerLists, Recompute, choose_recomputed, find_layers, size
+from pipehelper.placement.measure import ComputeLoss
+from pipehelper.placement.memory import OPTIMIZERS, nbytes
+from pipehelper.placement.parts import Part, edges_between, survey, tensors_of
+from pipehelper.placement.plan import Plan, Stage, counted
+from pipehelper.placement.problem import Cut, Problem
+from pipehelper.placement.refusal import refusal
+from pipehelper.schedules import layout
+from pipehelper.schedules.schedule import check_count
 
 
 def make_plan(
@@ -170,18 +170,18 @@ def _layout(schedule: str, workers: int, layers: int, balance: Sequence[int] | N
 
 
 def _stages(problem: Problem, devices: Sequence[torch.device]) -> Iterator[Stage]:
-    homes: dict[Tensor, torch.device] = {}
+    homes: dict[Tensor, int] = {}
     for worker, (start, stop) in zip(problem.layout, pairwise(problem.cut), strict=True):
-        parts, device = problem.parts[start:stop], devices[worker]
-        lenders = {part.name: {homes.setdefault(tensor, device) for tensor in part.tensors} for part in parts}
+        parts = problem.parts[start:stop]
+        owners = {part.name: {homes.setdefault(tensor, worker) for tensor in part.tensors} for part in parts}
         yield Stage(
             worker,
-            device,
+            devices[worker],
             layers=tuple(part.name for part in parts if part.is_layer),
             others=tuple(part.name for part in parts if part.module is not None and not part.is_layer),
             tensors=tuple(part.name for part in parts if part.module is None),
             borrowers=tuple(
-                (name, at.pop()) for name, at in lenders.items() if len(at) == 1 and device not in at
+                (name, min(at)) for name, at in owners.items() if len(at) == 1 and at != {worker}
             ),
         )
 

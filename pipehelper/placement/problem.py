@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, permutations
 
-from ..schedules import Costs, Schedule, auto, build
-from .costs import Cost
-from .memory import OPTIMIZERS, Footprint, Ledger, Moment, fullest_moments
-from .partition import Load, best_cut
-from .parts import Part, edges_between
+from pipehelper.placement.costs import Cost
+from pipehelper.placement.memory import OPTIMIZERS, Footprint, Ledger, Moment, fullest_moments
+from pipehelper.placement.partition import Load, best_cut
+from pipehelper.placement.parts import Part, edges_between
+from pipehelper.schedules import Costs, Schedule, auto, build
 
 Cut = Sequence[int]  # the index of each stage's first part, and then the number of parts
 

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..schedules import layout
-from ..schedules.schedule import MAX_STAGES
-from .example import Appraiser
-from .memory import OPTIMIZERS
-from .plan import Plan
-from .problem import Problem
-from .sizes import format_size
+from pipehelper.placement.example import Appraiser
+from pipehelper.placement.memory import OPTIMIZERS
+from pipehelper.placement.plan import Plan
+from pipehelper.placement.problem import Problem
+from pipehelper.placement.sizes import format_size
+from pipehelper.schedules import layout
+from pipehelper.schedules.schedule import MAX_STAGES
 
 
 class DoesNotFit(ValueError):
@@ -27,8 +27,9 @@ def refusal(plan: Plan, problem: Problem, appraiser: Appraiser) -> DoesNotFit:
     need, limit = plan.memory[worst], plan.limits[worst]
     shares = ", ".join(f"{name} {format_size(size)}" for name, size in vars(need).items() if size)
     use = "even for inference" if plan.optimizer == "none" else f"for training with {plan.optimizer!r}"
+    where = f"device {worst}" if plan.devices[worst].type == "cpu" else plan.devices[worst]
     error = DoesNotFit(
-        f"the model does not fit {use}: {plan.devices[worst]} needs {format_size(need.peak)} ({shares}) and has "
+        f"the model does not fit {use}: {where} needs {format_size(need.peak)} ({shares}) and has "
         f"{format_size(limit)}, which is {format_size(need.peak - limit)} short. "
         f"What would help: {'; '.join(_remedies(plan, problem, appraiser))}"
     )

@@ -1,0 +1,211 @@
+"""`pipehelper plan`: will a transformers model fit, and how fast will it run? It reads no weights."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from pipehelper import schedules
+from pipehelper.integrations._extras import require
+from pipehelper.placement import Plan, make_plan
+from pipehelper.placement.memory import OPTIMIZERS
+from pipehelper.placement.refusal import DoesNotFit
+from pipehelper.placement.sizes import parse_size
+
+_LENGTH = 1024
+_MOST_TOKENS = 2**26  # in a step; the example's token ids are real
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face hub, a config.json, or its folder")
+    add("--devices", type=_count(256), metavar="N", help="how many (default: this machine's, or 2)")
+    add("--memory", type=_each(parse_size), metavar="SIZE", help="of a device, as in 24GiB or 24GiB,12GiB")
+    add("--speeds", type=_each(_positive), metavar="A,B", help="relative, if the devices differ")
+    add("--tflops", type=_positive, metavar="RATE", help="what the fastest device sustains, to get seconds")
+    add("--batch", type=_count(4096), metavar="ROWS", help="rows in a step (default: 4 per device)")
+    add("--length", type=_count(2**20), metavar="TOKENS", help=f"of a row (default: up to {_LENGTH})")
+    add("--chunks", type=_count(4096), metavar="N", help="micro-batches in a step (default: one per row)")
+    add("--schedule", choices=("auto", *schedules.NAMES), default="auto")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="(default: the configuration's)")
+    add("--optimizer", choices=tuple(OPTIMIZERS), help="none is inference (default: adam, else none)")
+    add("--recompute", action="store_true", help="run every layer again in the backward pass")
+    add("--lora", type=_count(4096), metavar="RANK", help="train only adapters, on all linear layers")
+    add("--device-map", action="store_true", help="print only a device_map for from_pretrained, as JSON")
+    add("--trust-remote-code", action="store_true", help="run the model's own code from its repository")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the plan. The status is 1 if the model does not fit."""
+    count = args.devices or len(args.speeds or ()) or _several(args.memory) or _present() or 2
+    memory = args.memory * count if args.memory and len(args.memory) == 1 else args.memory
+    model = _build(args)
+    rows = args.batch or args.chunks or 4 * count
+    example, shape = _example(model, rows, args.length)
+    size = sum(parameter.numel() for parameter in model.parameters())
+    dtype = str(model.dtype).removeprefix("torch.")
+    report = [f"{args.model}: {size:,} parameters in {dtype}; a step has {rows} rows{shape}."]
+    for optimizer in [args.optimizer] if args.optimizer else ["adam", "none"]:
+        try:
+            with _FusedAttention():
+                plan = make_plan(
+                    model,
+                    ["cpu"] * count,  # the devices need not be here
+                    schedule=args.schedule,
+                    chunks=args.chunks or rows,
+                    recompute=args.recompute,
+                    memory=memory,
+                    speeds=args.speeds,
+                    optimizer=optimizer,
+                    example=example if optimizer != "none" else _without_loss(model, example),
+                )
+        except DoesNotFit as error:
+            plan, fits = error.plan, False
+            report.append(_paragraph(_as_flags(f"T{str(error)[1:]}.")))
+        else:
+            fits = True
+            use = "inference" if optimizer == "none" else f"training with {optimizer}"
+            verdict = f"It fits for {use}." if memory else "Give --memory to learn whether it fits."
+            report.append(_paragraph(f"{verdict} {_speed(plan, rows, args.tflops)}"))
+            break
+    plan = _numbered(plan)
+    if args.device_map and not fits:
+        raise ValueError(report[-1])
+    print(json.dumps(plan.device_map, indent=2) if args.device_map else "\n\n".join([*report, str(plan)]))
+    return 0 if fits else 1
+
+
+def _build(args: argparse.Namespace) -> Any:
+    require("transformers")
+    from pipehelper.integrations.transformers.loading import build_empty, class_for, read_config
+
+    trust = {"trust_remote_code": args.trust_remote_code}
+    config = read_config(args.model, **trust, **({"dtype": args.dtype} if args.dtype else {}))
+    try:
+        model = build_empty(class_for(config), config, **trust)
+    except Exception as error:  # a model checks its configuration only by failing on it
+        raise ValueError(f"transformers cannot build {args.model}: {error!r}") from error
+    if args.lora:
+        peft = require("peft")
+        with torch.device("meta"):
+            peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear"))
+    return model
+
+
+def _example(model: Any, rows: int, length: int | None) -> tuple[dict[str, Tensor] | None, str]:
+    """A batch of zeros in the shape that the model's main input asks for, and words for that shape."""
+    config = model.config.get_text_config()
+    longest = getattr(config, "max_position_embeddings", 0) or getattr(config, "max_target_positions", 0)
+    # Some models keep their first positions for padding.
+    length = length or (min(_LENGTH, 1 << longest.bit_length() - 1) if longest > 0 else _LENGTH)
+    if rows * length > _MOST_TOKENS:
+        raise ValueError(f"{rows} rows of {length} tokens are too many for a step; lower --batch or --length")
+    tokens = torch.zeros(1, length, dtype=torch.long).expand(rows, -1)
+    labels = {} if model.get_output_embeddings() is None else {"labels": tokens}
+    if model.main_input_name == "input_ids":
+        return {"input_ids": tokens, **labels}, f" of {length} tokens"
+    if model.main_input_name == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        shape = (getattr(config, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side))
+    elif hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        shape = (config.num_mel_bins, 2 * config.max_source_positions)
+    else:
+        return None, ""
+    inputs = torch.zeros(shape, dtype=model.dtype).expand(rows, *shape)
+    return {model.main_input_name: inputs, **labels}, f" of shape {shape}"
+
+
+def _without_loss(model: Any, example: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
+    if example is None or "labels" not in example:
+        return example
+    inputs = {model.main_input_name: example[model.main_input_name]}
+    return inputs | ({"decoder_input_ids": example["labels"]} if model.config.is_encoder_decoder else {})
+
+
+class _FusedAttention(TorchFunctionMode):
+    """A GPU's fused attention keeps no scores, even with dropout. The CPU's does so only without."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention and "dropout_p" in kwargs:
+            kwargs = {**kwargs, "dropout_p": 0.0}
+        return func(*args, **kwargs)
+
+
+def _speed(plan: Plan, rows: int, tflops: float | None) -> str:
+    placement, chunks, costs = [stage.worker for stage in plan.stages], plan.chunks or 1, plan.costs
+    if plan.optimizer == "none":
+        schedule = schedules.forward_only(placement, chunks)
+    elif plan.schedule == "auto":
+        schedule = schedules.auto(placement, chunks, costs, plan.in_flight[: max(placement) + 1])
+    else:
+        schedule = schedules.build(plan.schedule, placement, chunks)
+    timeline = schedules.simulate(schedule, costs)
+    words = (
+        f"Simulated, with free transfers, a step is {sum(timeline.busy):.2f} times as fast as with one device "
+        f"working at a time, and the devices are idle {timeline.bubble:.0%} of the time."
+    )
+    if not plan.measured:
+        return words
+    if tflops is None:
+        return f"{words} Give --tflops for the time in seconds."
+    seconds = timeline.makespan / (tflops * 1e12)
+    return f"{words} At {tflops:g} TFLOP/s it takes {seconds:.3g} s: {rows / seconds:.3g} rows a second."
+
+
+def _numbered(plan: Plan) -> Plan:
+    """Name the workers as the GPUs that they stand for."""
+    devices = tuple(torch.device("cuda", index) for index in range(len(plan.devices)))
+    stages = tuple(replace(stage, device=devices[stage.worker]) for stage in plan.stages)
+    return replace(plan, devices=devices, stages=stages)
+
+
+def _as_flags(message: str) -> str:
+    return re.sub(r"\b(\w+)=(?:True|'?([\w-]+)'?)", lambda m: f"--{m[1]} {m[2] or ''}".strip(), message)
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(text, 100, break_on_hyphens=False)
+
+
+def _present() -> int:
+    return torch.accelerator.device_count()
+
+
+def _several(values: list[int] | None) -> int:
+    return len(values) if values and len(values) > 1 else 0
+
+
+def _count(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch("[0-9]{1,9}", text) or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _positive(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}")
+    return float(text)
+
+
+def _each(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def parse_all(text: str) -> list[Any]:
+        try:
+            return [parse(word.strip()) for word in text.split(",")]
+        except ValueError as error:  # argparse would hide the message
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse_all

@@ -1,0 +1,147 @@
+"""Load a checkpoint straight onto the devices of a pipeline."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+import pipehelper
+from pipehelper.integrations._extras import require
+from pipehelper.placement import make_plan, remove_dispatch_hooks, resolve_devices
+
+if TYPE_CHECKING:
+    from pipehelper.pipeline import Pipeline
+
+_UNLIMITED = 2**62
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    devices: Iterable[str | int | torch.device] | None = None,
+    *,
+    model_class: Any = None,
+    **options: Any,
+) -> Pipeline:
+    """Plan from a checkpoint's configuration, then read each weight onto its own device.
+
+    Wrong arguments, and a model that cannot fit, are refused before any weight is downloaded or read.
+
+    Args:
+        name_or_path: A name on the Hugging Face hub, or a folder written by `save_pretrained`.
+        devices: As for `Pipeline`.
+        model_class: Such as `AutoModelForSequenceClassification`. By default the class that saved it.
+        **options: Those that `Pipeline` takes go to it; the rest, such as `dtype`, `revision` or
+            `num_labels`, go to `from_pretrained`.
+
+    Returns:
+        The pipeline. Its `model` is in evaluation mode, as `from_pretrained` leaves it.
+
+    Raises:
+        ValueError: An argument is wrong, or the model does not fit.
+        OSError: The checkpoint cannot be found or read.
+    """
+    for name in ("device_map", "max_memory", "offload_folder"):
+        if name in options:
+            raise ValueError(f"load places the model itself: give devices, balance or memory, not {name}")
+    own = inspect.signature(pipehelper.Pipeline).parameters
+    pipeline = {name: options.pop(name) for name in own if name in options}
+    planning = {name: pipeline[name] for name in inspect.signature(make_plan).parameters if name in pipeline}
+    workers = resolve_devices(devices)
+
+    config = read_config(name_or_path, **options)
+    model_class = model_class or class_for(config)
+    if options.get("quantization_config") or getattr(config, "quantization_config", None):
+        planning["memory"] = _UNLIMITED  # only the loaded weights tell their size, and the pipeline checks it
+    plan = make_plan(build_empty(model_class, config, **options), workers, **planning)
+
+    # To accelerate, "cpu" among other devices means offloading. With a CPU worker, go by way of the host.
+    if all(device.type != "cpu" for device in workers):
+        require("accelerate", "transformers")
+        options["device_map"] = plan.device_map
+    model = model_class.from_pretrained(name_or_path, **options)
+    remove_dispatch_hooks(model, pin=False)
+    if not getattr(model, "is_quantized", False):
+        vars(model).pop("hf_device_map", None)  # a later pipeline may move the weights
+        pipeline["balance"] = plan.balance
+    return pipehelper.Pipeline(model, workers, **pipeline)
+
+
+def read_config(name_or_path: str | os.PathLike[str], **options: Any) -> PreTrainedConfig:
+    """Read the configuration of a hub name, a folder or a JSON file, given `from_pretrained`'s options."""
+    if isinstance(config := options.pop("config", None), PreTrainedConfig):
+        return copy.deepcopy(config)
+    name = os.fspath(config or name_or_path)
+    options.pop("quantization_config", None)
+    if options.get("dtype") == "auto":
+        del options["dtype"]
+    path = Path(name)
+    if path.is_dir():
+        path = path / options.get("subfolder", "") / "config.json"
+    elif not (path.exists() or path.is_absolute() or name.startswith(".") or path.suffix == ".json"):
+        return AutoConfig.from_pretrained(name, **options)
+    settings = _read_json(path)
+    if "auto_map" in settings and settings["model_type"] not in transformers.CONFIG_MAPPING:
+        return AutoConfig.from_pretrained(name, **options)  # its code lies beside it
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"{path} has model_type {settings['model_type']!r}, which transformers "
+            f"{transformers.__version__} does not know; check the spelling, or upgrade transformers"
+        )
+    try:
+        return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **options)
+    except Exception as error:  # each configuration checks its own fields, with errors of its own
+        raise ValueError(f"{path} is not a valid {settings['model_type']} configuration: {error}") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist; give a hub name, a config.json or its folder")
+    if path.stat().st_size > 2**26:
+        raise ValueError(f"{path} is too large for a configuration; give the config.json beside the weights")
+    try:
+        settings = json.loads(path.read_bytes())  # from bytes, it copes with a BOM and with UTF-16
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+        raise ValueError(f'{path} has no "model_type", so it is not the config.json of a transformers model')
+    return settings
+
+
+def class_for(config: PreTrainedConfig) -> Any:
+    """The class that saved the checkpoint; failing that, a language model; failing that, the bare model."""
+    remote = getattr(config, "auto_map", None) or {}
+    for saved in config.architectures or ():
+        if found := getattr(transformers, saved, None):
+            return found
+        for auto, target in remote.items():
+            if auto.startswith("AutoModel") and str(target).endswith(f".{saved}"):
+                return getattr(transformers, auto)
+    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return transformers.AutoModelForMaskedLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
+
+
+def build_empty(model_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """Build the model on the meta device, in the dtype and with the kernels that loading would choose."""
+    concrete = issubclass(model_class, PreTrainedModel)
+    names = ["attn_implementation", "experts_implementation", *([] if concrete else ["trust_remote_code"])]
+    build = model_class._from_config if concrete else model_class.from_config
+    with torch.device("meta"):
+        return build(
+            config,
+            dtype=config.dtype or torch.float32,
+            **{name: options[name] for name in names if name in options},
+        )
