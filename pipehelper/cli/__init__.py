@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -58,10 +59,21 @@ def _dispatch(argv: list[str]) -> int:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
     try:
-        args = parser.parse_args(argv)
+        args = parser.parse_args(_attach_negatives(argv))
     except SystemExit as stop:  # --help and --version
         return int(stop.code or 0)
     if module is None:
         parser.print_help()
         return 0
     return module.run(args)
+
+
+def _attach_negatives(argv: list[str]) -> list[str]:
+    """Join a value such as `-1,2` to its option, or argparse would take it for another option."""
+    words: list[str] = []
+    for word in argv:
+        if words and re.match(r"-[\d.]", word) and re.fullmatch(r"--[\w-]+", words[-1]):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words

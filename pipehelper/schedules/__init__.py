@@ -6,10 +6,12 @@ from .planner import auto
 from .schedule import Kind, Schedule, Turn
 from .simulator import simulate, validate
 from .timeline import Span, Timeline
+from .traffic import Event, workload
 
 __all__ = [
     "NAMES",
     "Costs",
+    "Event",
     "Kind",
     "Schedule",
     "Span",
@@ -22,4 +24,5 @@ __all__ = [
     "layout",
     "simulate",
     "validate",
+    "workload",
 ]

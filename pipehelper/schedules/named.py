@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Sequence
 
 from . import patterns
-from .costs import Costs, Stages
+from .costs import ROUNDING, Costs, Stages
 from .schedule import MAX_STAGES, B, F, Kind, Schedule, check_count, check_size, stages_by_device
-from .search import search
+from .search import lower_bound, search
 
 NAMES = ("sequential", "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "v-half")
 """The names that `build` knows."""
@@ -88,26 +88,39 @@ def _build(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
         turns = patterns.sequential(stages, chunks)
     elif name == "gpipe":
         turns = itertools.chain(*(patterns.wave(placement, chunks, kind) for kind in (F, B)))
-    elif name in ("1f1b", "interleaved", "zb-h1", "zb-v") and stages == devices:
-        turns = patterns.one_f_one_b(stages, chunks, split=name.startswith("zb"))
-    elif name == "interleaved" and placement == placement[:devices] * loops:
+    elif stages == devices and name in ("1f1b", "zb-h1"):
+        turns = patterns.one_f_one_b(stages, chunks, split=name == "zb-h1")
+    elif name == "interleaved" and loops > 1 and placement == placement[:devices] * loops:
         turns = patterns.interleaved(devices, loops, chunks)
-    elif name in ("interleaved", "zb-h1"):  # away from their layouts, nothing sets these apart
-        return _build("1f1b" if name == "interleaved" else "zb-v", placement, chunks)
+    elif name == "interleaved":  # away from their layouts, nothing sets these names apart
+        return _build("1f1b", placement, chunks)
+    elif name == ("zb-v" if stages == devices else "zb-h1"):
+        return _build("zb-h1" if stages == devices else "zb-v", placement, chunks)
     else:
         return _searched(name, placement, chunks)
     return patterns.deal(placement, chunks, turns)
 
 
 def _searched(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
-    """Order the work as if all devices were equally loaded."""
+    """Order the work as if all devices were equally loaded, spending more memory only where it pays."""
     devices, hosted = len(set(placement)), stages_by_device(placement)
-    limits: list[float] = [devices] * len(hosted)
-    if name == "v-half":
-        limits = [devices // 2 + 1] * len(hosted)
+    lean: list[float] = [min(chunks, devices // 2 + 1 if name == "v-half" else devices)] * len(hosted)
+    if name == "1f1b":
+        # With no weight gradients to fill the gaps, stages that share a device may need one share more.
+        costs, ample, worth = (
+            Costs.per_device(placement, 1, 2, 0),
+            [min(chunks, devices + 1)] * len(hosted),
+            0.98,
+        )
+    else:
+        costs, ample, worth = None, list(lean), 1 - ROUNDING
         for depth, device in enumerate(placement[:devices]):
             if hosted[device] == [depth, 2 * devices - 1 - depth]:
-                # Even a short step keeps few chunks on the V's way up: gradients are back there soon.
-                limits[device] = min(limits[device], (chunks + 1 + depth) / 2)
-    costs = Costs.per_device(placement, 1, 2, 0) if name == "1f1b" else None
-    return search(Stages.of(placement, costs), chunks, limits, _EFFORT)
+                # On a V's way up the gradient is back soon, so a short step need not keep every chunk there.
+                lean[device] = min(lean[device], (chunks + 1 + depth) / 2)
+    stages = Stages.of(placement, costs)
+    game = search(stages, chunks, lean, _EFFORT)
+    if name != "v-half" and ample != lean and lower_bound(stages, chunks) < worth * game.makespan:
+        roomier = search(stages, chunks, ample, _EFFORT)
+        game = roomier if roomier.makespan < worth * game.makespan else game
+    return game.schedule()

@@ -37,11 +37,21 @@ def auto(placement: Sequence[int], chunks: int, costs: Costs, in_flight: Amounts
     stages = Stages.of(placement, costs)
     usual = [max(1, *_peaks(build("1f1b", placement, chunks), stages))] * (max(placement) + 1)
     limits = usual if in_flight is None else _limits(in_flight, len(usual), chunks)
-    named = [build(name, placement, chunks) for name in NAMES]
+    # No order is slower than `sequential`, and `gpipe` holds every chunk wherever a stage keeps anything.
+    roomy = all(
+        limits[device] + 2 * ROUNDING >= chunks
+        for device, share in zip(placement, stages.share, strict=True)
+        if share
+    )
+    named = [
+        build(name, placement, chunks)
+        for name in NAMES
+        if name != "sequential" and (roomy or name != "gpipe")
+    ]
     candidates = list({id(schedule): schedule for schedule in named}.values())
     # The search fills what memory it gets. Trying the usual amount too spends more only where that pays.
     for budget in dict.fromkeys([tuple(map(min, limits, usual)), tuple(limits)]):
-        candidates.append(search(stages, chunks, budget, _EFFORT))
+        candidates.append(search(stages, chunks, budget, _EFFORT, finalists=2).schedule())
     fitting = []
     for schedule in candidates:
         peaks = _peaks(schedule, stages)

@@ -12,46 +12,48 @@ from collections.abc import Iterator, Sequence
 
 from .costs import ROUNDING, Stages
 from .greedy import Game, Policy
-from .schedule import Schedule, stages_by_device
+from .schedule import stages_by_device
 
-# Where the search starts: (extra window, ranking, patience, eager). Each was picked for adding the most to
-# those before it, over equal and unequal stages in line, looped and V layouts.
+# Where the search starts: (windows, ranking, patience, eager). Each was picked for adding the most to those
+# before it, over equal and unequal stages in line, looped and V layouts.
 _OPENINGS = (
-    (0, "forward", 0, True),
-    (-0.5, "paced 1", 0, True),
-    (math.inf, "paced 1", 0.5, True),
-    (-0.5, "paced 1", 1, True),
-    (0, "forward, then fresh", 0.5, True),
-    (1, "paced 2", 0, False),
-    (0, "backward", 0, False),
-    (0, "paced 2", 0.5, True),
-    (math.inf, "paced 1", 1, True),
-    (-0.5, "paced 2", 0, True),
-    (1, "forward, then fresh", 0.5, True),
-    (math.inf, "forward, then fresh", 1, False),
+    ("fair", "forward", 0, True),
+    ("narrow", "paced 1", 0, True),
+    ("open", "paced 1", 0.5, True),
+    ("fitted", "paced 1", 0, True),
+    ("narrow", "paced 1", 1, True),
+    ("fair", "forward, then fresh", 0.5, True),
+    ("wide", "paced 2", 0, False),
+    ("fair", "backward", 0, False),
+    ("fair", "paced 2", 0.5, True),
+    ("open", "paced 1", 1, True),
+    ("narrow", "paced 2", 0, True),
+    ("wide", "forward, then fresh", 0.5, True),
+    ("open", "forward, then fresh", 1, False),
 )
 _FEWEST_GAMES, _MOST_GAMES = 3, 100
-_FINALISTS = 2
 
 
-def search(stages: Stages, chunks: int, limits: Sequence[float], effort: int) -> Schedule:
-    """Return the shortest schedule found within `limits`, after playing about `effort` turns."""
+def search(stages: Stages, chunks: int, limits: Sequence[float], effort: int, finalists: int = 1) -> Game:
+    """Return the shortest game found within `limits`, after playing about `effort` turns.
+
+    Policies are tried on a shortened step, and only the best few `finalists` on the whole.
+    """
     # A step has a start, a steady part and an end. A few rounds show all three, however long it is.
     sample = min(chunks, max(24, 4 * len(set(stages.placement))))
     games = min(max(effort // (3 * len(stages.placement) * sample), _FEWEST_GAMES), _MOST_GAMES)
     tried: dict[Policy, Game] = {}
-    good_enough = lower_bound(stages, sample) * (1 + ROUNDING)
+    unbeatable = lower_bound(stages, sample) * (1 + ROUNDING)
     for policy in itertools.islice(_policies(stages, limits, tried), games):
         if policy not in tried:
             tried[policy] = Game(stages, sample, limits, policy)
-            if tried[policy].makespan <= good_enough:
+            if tried[policy].makespan <= unbeatable:
                 break
-    ranked = sorted(tried, key=lambda policy: tried[policy].makespan)
-    if sample == chunks:
-        return tried[ranked[0]].schedule()
-    finalists = ranked[: 1 if tried[ranked[0]].makespan <= good_enough else _FINALISTS]
-    finals = (Game(stages, chunks, limits, policy) for policy in finalists)
-    return min(finals, key=lambda game: game.makespan).schedule()
+    ranked = sorted(tried, key=lambda policy: tried[policy].makespan)[:finalists]
+    finals = (
+        tried[policy] if sample == chunks else Game(stages, chunks, limits, policy) for policy in ranked
+    )
+    return min(finals, key=lambda game: game.makespan)
 
 
 def lower_bound(stages: Stages, chunks: int) -> float:
@@ -77,17 +79,15 @@ def lower_bound(stages: Stages, chunks: int) -> float:
 def _policies(stages: Stages, limits: Sequence[float], tried: dict[Policy, Game]) -> Iterator[Policy]:
     """Yield the openings, then small changes to the best policy in `tried`, which the caller fills."""
     count = len(stages.placement)
-    rankings = _rankings(stages)
-    fair, widest = _fair_windows(stages, limits)
-    for extra, ranking, patience, eager in _OPENINGS:
-        windows = tuple(max(1, math.ceil(min(size + extra - ROUNDING, widest))) for size in fair)
-        yield Policy(windows, *rankings[ranking], (patience,) * count, eager)
+    rankings, windows = _rankings(stages), _windows(stages, limits)
+    for width, ranking, patience, eager in _OPENINGS:
+        yield Policy(windows[width], *rankings[ranking], (patience,) * count, eager)
     dice = random.Random(0)
     while True:
         best = min(reversed(tried), key=lambda policy: tried[policy].makespan)  # the newest of equals
         stage, roll = dice.randrange(count), dice.random()
         if roll < 0.4:
-            window = min(max(1, best.windows[stage] + dice.choice((-1, 1))), widest)
+            window = min(max(1, best.windows[stage] + dice.choice((-1, 1))), windows["open"][stage])
             yield best._replace(windows=(*best.windows[:stage], window, *best.windows[stage + 1 :]))
         elif roll < 0.8:
             patience = (best.patience[stage] + dice.choice((0.25, 0.5, 0.75, 1))) % 1.25
@@ -120,16 +120,23 @@ def _rankings(stages: Stages) -> dict[str, tuple[tuple[float, ...], float]]:
     }
 
 
-def _fair_windows(stages: Stages, limits: Sequence[float]) -> tuple[list[float], int]:
-    """Share out memory by how long each stage waits for its gradient. Also return the widest useful window."""
+def _windows(stages: Stages, limits: Sequence[float]) -> dict[str, tuple[int, ...]]:
+    """Share out memory by how long each stage waits for its gradient, rounding in several ways."""
     trips = [f + i + 2 * t for f, i, t in zip(stages.forward, stages.input, stages.transfer, strict=True)]
-    waits = list(itertools.accumulate(reversed(trips)))[::-1]
-    hosted = stages_by_device(stages.placement)
-    period = max(
-        sum(waits[stage] * stages.share[stage] for stage in own) / limit
-        for own, limit in zip(hosted, limits, strict=True)
-    )
+    waits, shares = list(itertools.accumulate(reversed(trips)))[::-1], stages.share
+    hosts = list(zip(stages_by_device(stages.placement), limits, strict=True))
+    period = max(sum(waits[stage] * shares[stage] for stage in own) / limit for own, limit in hosts)
     # A stage that keeps no activations must not run ahead for ever either: its outputs take memory.
-    widest = math.ceil(max(limit * len(own) for own, limit in zip(hosted, limits, strict=True)))
-    widest = max(widest, len(waits))
-    return [wait / period if period else widest for wait in waits], widest
+    widest = max(len(waits), *(limit * len(own) for own, limit in hosts))
+
+    def rounded(extra: float) -> tuple[int, ...]:
+        sizes = (min(wait / period + extra, widest) if period else widest for wait in waits)
+        return tuple(max(1, math.ceil(size - ROUNDING)) for size in sizes)
+
+    fitted = list(rounded(0))
+    for own, limit in hosts:  # each device's first stage pays for the rounding up of the others
+        if own and shares[own[0]] > ROUNDING:
+            left = limit - sum(fitted[stage] * shares[stage] for stage in own[1:])
+            fitted[own[0]] = max(1, min(fitted[own[0]], int(left / shares[own[0]] + ROUNDING)))
+    extras = {"narrow": -0.5, "fair": 0, "wide": 1, "open": math.inf}
+    return {"fitted": tuple(fitted)} | {name: rounded(extra) for name, extra in extras.items()}

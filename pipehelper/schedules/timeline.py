@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
-from .schedule import F, Turn
+from . import chart, picture, trace
+from .notation import SECONDS, duration
+from .schedule import MAX_STAGES, F, Turn, check_count
 
 
 class Span(NamedTuple):
@@ -31,6 +36,9 @@ class Timeline:
         spans: Sorted by start.
         labels: One per device.
         unit: As given.
+
+    Raises:
+        ValueError: The unit is unknown, or a span ends before it starts.
     """
 
     def __init__(
@@ -41,9 +49,16 @@ class Timeline:
         *,
         shares: Sequence[float] | None = None,
     ) -> None:
+        if unit and unit not in SECONDS:
+            raise ValueError(f"unknown time unit {unit!r}; choose from {', '.join(SECONDS)}, or leave it out")
         self.spans = tuple(sorted(spans, key=lambda span: span.start))
         self.unit = unit
         self._shares = shares
+        for span in self.spans:
+            if not -math.inf < span.start <= span.end < math.inf:
+                raise ValueError(f"{span.turn} cannot last from {span.start} to {span.end}")
+        for device in {span.device for span in self.spans}:
+            check_count("a span's device index", device, 0, MAX_STAGES - 1)
         devices = 1 + max((span.device for span in self.spans), default=-1)
         self.labels = tuple(map(str, labels or ()))
         self.labels += tuple(f"device {index}" for index in range(len(self.labels), devices))
@@ -90,6 +105,31 @@ class Timeline:
         """
         return tuple(peak([span.turn for span in row], self._shares) for row in self.rows)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a picture (`.svg`) or a Chrome trace (`.json`), which Perfetto opens.
+
+        Raises:
+            ValueError: The path has another suffix.
+        """
+        path = Path(path)
+        render = {".svg": picture.svg, ".json": trace.chrome_trace}.get(path.suffix.lower())
+        if render is None:
+            raise ValueError(f"cannot write {str(path)!r}: end it in .svg for a picture or .json for a trace")
+        path.write_text(render(self), encoding="utf-8")
+
+    def __str__(self) -> str:
+        return chart.draw(self)
+
+    def __repr__(self) -> str:
+        makespan = duration(self.makespan, self.unit)
+        return f"<Timeline of {len(self.spans)} turns: makespan {makespan}, idle {self.bubble:.1%}>"
+
+    def _repr_svg_(self) -> str:
+        return picture.svg(self)
+
+    def _repr_html_(self) -> str:
+        return f'<div style="overflow-x:auto">{picture.svg(self)}</div>'
+
 
 def peak(turns: Sequence[Turn], shares: Sequence[float] | None = None) -> float:
     """Return the most activations that a device holds while it runs `turns`."""
@@ -111,7 +151,7 @@ def peak(turns: Sequence[Turn], shares: Sequence[float] | None = None) -> float:
 
 def _covered(row: Sequence[Span]) -> float:
     """The time inside at least one span; recorded ones can overlap by a clock's resolution."""
-    total, reached = 0.0, -float("inf")
+    total, reached = 0.0, -math.inf
     for span in row:
         if span.end > reached:
             total += span.end - max(span.start, reached)
