@@ -76,6 +76,11 @@ def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+def is_compiled_module(module: object) -> bool:
+    """Whether this came from `torch.compile(module)` or `module.compile()`."""
+    return "_orig_mod" in getattr(module, "_modules", ()) or getattr(module, COMPILED_CALL, None) is not None
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined]
@@ -198,3 +203,8 @@ def quiet_fake_tensors() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(silence)
+
+
+def swap_contents(one: Tensor, other: Tensor) -> None:
+    """`torch.utils.swap_tensors` for plain tensors: each keeps its class, attributes and weak references."""
+    torch._C._swap_tensor_impl(one, other)
