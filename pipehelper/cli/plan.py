@@ -152,8 +152,8 @@ def _speed(plan: Plan, rows: int, tflops: float | None) -> str:
         schedule = schedules.build(plan.schedule, placement, chunks)
     timeline = schedules.simulate(schedule, costs)
     words = (
-        f"Simulated, with free transfers, a step is {sum(timeline.busy):.2f} times as fast as with one device "
-        f"working at a time, and the devices are idle {timeline.bubble:.0%} of the time."
+        f"Simulated, with free transfers, a step is {sum(timeline.busy):.2f} times as fast as with one "
+        f"device working at a time, and the devices are idle {timeline.bubble:.0%} of the time."
     )
     if not plan.measured:
         return words

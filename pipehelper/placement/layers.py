@@ -60,8 +60,8 @@ def find_layers(
         raise ValueError(f"layers={lists!r} holds no module with a forward; name a list of layers")
     if not layers:
         raise ValueError(
-            f"{type(model).__name__} has no nn.ModuleList or nn.Sequential of layers to spread. Put its blocks "
-            "in one, or name them, as in layers=['stem', 'body', 'head']"
+            f"{type(model).__name__} has no nn.ModuleList or nn.Sequential of layers to spread. Put its "
+            "blocks in one, or name them, as in layers=['stem', 'body', 'head']"
         )
     if lists is not None:
         return dict(layers)

@@ -61,8 +61,8 @@ class Moment(NamedTuple):
     Attributes:
         stage: The stage at work on a chunk.
         split: Whether it computes an input gradient, and puts off the weights'.
-        others: For each of the worker's stages: its index, the other chunks that wait for their backward pass,
-            and those that wait only for their weight gradients.
+        others: For each of the worker's stages: its index, the other chunks that wait for their backward
+            pass, and those that wait only for their weight gradients.
     """
 
     stage: int

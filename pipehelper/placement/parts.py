@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
-from os.path import commonprefix
+from itertools import chain, pairwise, takewhile
 
 from torch import Tensor, nn
 
@@ -92,5 +92,5 @@ def edges_between(parts: Sequence[Part]) -> list[int]:
 def _kin(part: Part, layer: Part) -> tuple[int, bool]:
     """How close the two are in the module tree, and whether they have one index in their lists."""
     one, other = part.name.split("."), layer.name.split(".")
-    shared = len(commonprefix([one, other]))
+    shared = sum(takewhile(bool, map(operator.eq, one, other)))
     return shared, one[shared + 1 : shared + 2] == other[shared + 1 :] != []

@@ -61,8 +61,10 @@ def make_plan(
     Raises:
         ValueError: An argument is wrong, or the model does not fit.
     """
-    _check_model(model)
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     dispatched = is_dispatched(model)
+    _check_weights(model)
     workers = resolve_devices(devices)
     stages = len(layout(schedule, len(workers)))
     chunks = None if chunks is None else check_count("chunks", chunks)
@@ -116,20 +118,25 @@ def _keep_devices(
     present = tuple(dict.fromkeys(tensor.device for tensor in model.state_dict(keep_vars=True).values()))
     if balance is not None or not set(present) <= set(wanted or present):
         raise ValueError(
-            f"the model is quantised or dispatched by accelerate, so it stays on {', '.join(map(str, present))}. "
-            "Leave out devices and balance, or choose them with pipehelper.integrations.transformers.load"
+            "the model is quantised or dispatched by accelerate, so it stays on "
+            f"{', '.join(map(str, present))}. Leave out devices and balance, or choose them with "
+            "pipehelper.integrations.transformers.load"
         )
     return present
 
 
-def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+def _check_weights(model: nn.Module) -> None:
     for name, tensor in tensors_of(model):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(
                 f"{name} has no shape yet; run one batch through the model to set its lazy modules"
             )
+    blank = {parameter.is_meta: name for name, parameter in reversed([*model.named_parameters()])}
+    if len(blank) > 1:
+        raise ValueError(
+            f"{blank[True]} is on the meta device, but {blank[False]} has values. Load the missing weights, "
+            "or build the whole model on the meta device to have it initialised"
+        )
 
 
 def _check_balance(balance: Sequence[int]) -> list[int]:

@@ -166,20 +166,20 @@ class Problem:
         The automatic schedule starts from ZB-H1's count, and goes down to 1F1B's where memory is short.
         """
         workers = max(self.layout) + 1
+        fewest = [max(1, workers - worker) for worker in range(len(self.limits))]
         counts = [workers] * len(self.limits)
-        while self.schedule == "auto":
-            needs = self._footprints(
-                self.cut,
-                self._moments_of(
-                    lambda: auto(tuple(self.layout), self.chunks, self.stage_costs, counts[:workers])
-                ),
-            )
-            over = [w for w in range(workers) if needs[w].peak > self.limits[w]]
+        if self.schedule != "auto":
+            return counts, self._footprints(self.cut, self._moments)
+
+        def schedule() -> Schedule:
+            return auto(tuple(self.layout), self.chunks, self.stage_costs, counts[:workers])
+
+        while True:
+            needs = self._footprints(self.cut, self._moments_of(schedule))
+            over = [worker for worker, need in enumerate(needs) if need.peak > self.limits[worker]]
             if not over:
                 return counts, needs
-            if not (roomy := [w for w in over if counts[w] > workers - w]):
-                counts = [max(1, workers - w) for w in range(len(counts))]
-                break
-            for worker in roomy:
-                counts[worker] -= 1
-        return counts, self._footprints(self.cut, self._moments)
+            if all(counts[worker] == fewest[worker] for worker in over):
+                return fewest, self._footprints(self.cut, self._moments)
+            for worker in over:
+                counts[worker] = max(fewest[worker], counts[worker] - 1)

@@ -1,0 +1,173 @@
+"""Which modules count as layers, and where the others go."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from pipehelper.placement import make_plan
+from tests.placement.models import Block, Language, layer_names, llama, stack, t5
+
+TWO, FOUR = ["cpu"] * 2, ["cpu"] * 4
+
+
+def holding(**modules):
+    model = Block()
+    for name, module in modules.items():
+        setattr(model, name, module)
+    return model
+
+
+def test_outer_modules_follow_the_code_not_the_registration():
+    first, last = make_plan(Language(), TWO).stages
+    assert (first.others, first.tensors) == (("embed",), ("offset",))
+    assert (last.others, last.tensors) == (("norm", "head"), ("scale",))
+
+
+def test_llamas_rotary_table_goes_first_and_opts_norm_last():
+    assert make_plan(llama(), TWO).stages[0].others == ("model.embed_tokens", "model.rotary_emb")
+    config = transformers.OPTConfig(hidden_size=8, ffn_dim=8, num_attention_heads=2, vocab_size=8)
+    last = make_plan(transformers.OPTForCausalLM(config), TWO).stages[-1]
+    assert last.others == ("model.decoder.final_layer_norm", "lm_head")
+
+
+def test_encoder_and_decoder_keep_their_own_outer_modules():
+    encoder, decoder = make_plan(t5(), TWO, balance=[2, 2]).stages
+    assert encoder.others == ("shared", "encoder.embed_tokens", "encoder.final_layer_norm")
+    assert decoder.layers == ("decoder.block.0", "decoder.block.1")
+    assert decoder.others == ("decoder.embed_tokens", "decoder.final_layer_norm", "lm_head")
+
+
+def test_a_forward_that_reaches_through_a_dict_and_a_parent_class():
+    class Base(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.ModuleDict({"norm": nn.LayerNorm(8), "h": stack(4), "embed": nn.Embedding(8, 8)})
+
+        @torch.no_grad()
+        def forward(self, tokens):
+            return self.body.norm(self.body.h(self.body.embed(tokens)))
+
+    class Derived(Base):
+        def forward(self, tokens):
+            return super().forward(tokens)
+
+    assert [stage.others for stage in make_plan(Derived(), TWO).stages] == [("body.embed",), ("body.norm",)]
+
+
+def test_an_example_corrects_the_guess():
+    class Backwards(Language):
+        def forward(self, tokens):
+            x = self.get_submodule("embed")(tokens)
+            for block in reversed(self.blocks):
+                x = block(x)
+            return self.get_submodule("head")(x)
+
+    plan = make_plan(Backwards(), TWO, example=torch.zeros(2, 4, dtype=torch.long))
+    assert layer_names(plan) == [f"blocks.{index}" for index in (3, 2, 1, 0)]
+    assert "embed" in plan.stages[0].others and "head" in plan.stages[1].others
+
+
+def test_small_lists_and_lists_of_heads_are_not_layers():
+    model = holding(
+        stem=nn.Sequential(nn.Linear(8, 8), nn.ReLU()), body=stack(8), heads=nn.ModuleList(stack(8))
+    )
+    assert layer_names(make_plan(model, FOUR)) == [f"body.{index}" for index in range(8)]
+
+
+def test_experts_are_never_taken_for_layers():
+    model = nn.Sequential(*(holding(experts=nn.ModuleList(stack(8))) for _ in range(2)))
+    plan = make_plan(model, FOUR)
+    assert layer_names(plan) == ["0", "1"]
+    assert [stage.worker for stage in plan.stages] == [0, 1]
+
+
+def test_a_parametrization_is_no_list_of_layers():
+    with pytest.raises(ValueError, match=r"has no nn\.ModuleList"):
+        make_plan(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), TWO)
+
+
+def test_nested_lists_open_only_where_needed():
+    model = nn.Sequential(nn.Linear(8, 8), stack(6), nn.Linear(8, 8))
+    assert layer_names(make_plan(model, TWO)) == ["0", *(f"1.{index}" for index in range(6)), "2"]
+    assert layer_names(make_plan(model, TWO, balance=[2, 1])) == ["0", "1", "2"]
+    assert make_plan(model, TWO, balance=[3, 5]).balance == (3, 5)
+    assert layer_names(make_plan(nn.Sequential(stack(2), stack(2)), TWO)) == ["0", "1"]
+
+
+def test_a_resnet_is_cut_by_work_not_by_parameters():
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16, 32, 64], depths=[2, 2, 2, 2], layer_type="basic"
+    )
+    model = transformers.ResNetForImageClassification(config)
+    first, _ = make_plan(model, TWO).stages
+    assert first.layers[-1].startswith(
+        "resnet.encoder.stages.1"
+    )  # by parameters it would reach into the last
+    assert len(make_plan(model, ["cpu"] * 8).stages) == 8
+
+
+def test_entries_that_are_never_called_are_opened():
+    pairs = [nn.ModuleList([Block(), None, Block()]), nn.ModuleDict({"a": Block(), "b": Block()})]
+    plan = make_plan(holding(layers=nn.ModuleList(pairs)), TWO)
+    assert layer_names(plan) == ["layers.0.0", "layers.0.2", "layers.1.a", "layers.1.b"]
+
+
+def test_a_module_listed_twice_has_both_places_and_one_weight():
+    block = Block()
+    plan = make_plan(nn.Sequential(block, Block(), block), TWO, balance=[2, 1])
+    assert layer_names(plan) == ["0", "1", "2"]
+    assert plan.memory[1].optimizer == 0
+
+
+def test_lists_walked_together_stay_together():
+    class Zipped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = nn.ModuleList(nn.LayerNorm(8) for _ in range(4))
+            self.mixers, self.blocks = nn.ModuleList(stack(4)), nn.ModuleList(Block(8, 16) for _ in range(4))
+
+        def forward(self, x):
+            for norm, mixer, block in zip(self.norms, self.mixers, self.blocks, strict=True):
+                x = block(mixer(norm(x)))
+            return x
+
+    first, last = make_plan(Zipped(), TWO).stages
+    assert (first.layers, last.layers) == (("blocks.0", "blocks.1"), ("blocks.2", "blocks.3"))
+    assert sorted(last.others) == ["mixers.2", "mixers.3", "norms.2", "norms.3"]
+
+
+def test_lists_walked_in_turn_are_both_layers():
+    class Hourglass(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.middle, self.down = nn.ModuleList(stack(2)), Block(), nn.ModuleList(stack(2))
+
+        def forward(self, x):
+            skips = [x := block(x) for block in self.down]
+            x = self.middle(x)
+            for block in self.up:
+                x = block(x + skips.pop())
+            return x
+
+    assert layer_names(make_plan(Hourglass(), TWO)) == ["down.0", "down.1", "up.0", "up.1"]
+
+
+def test_layers_may_be_given_by_name_or_as_modules():
+    model = t5()
+    for layers in ("decoder.block", model.decoder.block, [model.decoder.block]):
+        assert layer_names(make_plan(model, TWO, layers=layers)) == ["decoder.block.0", "decoder.block.1"]
+    assert len(layer_names(make_plan(model, TWO, layers=["decoder.block", model.encoder.block]))) == 4
+    assert layer_names(make_plan(Block(), TWO, layers=["down", "up"])) == ["up", "down"]
+
+
+def test_recompute():
+    model = Language(layers=5)
+
+    def chosen(recompute):
+        return sorted(int(name[-1]) for name in make_plan(model, TWO, recompute=recompute).recomputed)
+
+    assert chosen(False) == []
+    assert chosen(True) == chosen(1) == chosen(model.blocks) == [0, 1, 2, 3, 4]
+    assert chosen(2) == [0, 2, 4]
+    assert chosen([-1, "blocks.1", model.blocks[2]]) == [1, 2, 4]
