@@ -35,7 +35,7 @@ def spread_lists(model: nn.Module, devices: list[str], carried: dict[str, int]) 
             _move(module, recurse, device)
         undo.pop_all()
     for layers in lists:
-        _tag(layers, [homes[layer, True] for layer in layers])
+        _tag(layers, [homes[_Part(layer, True)] for layer in layers])
     return loads
 
 
@@ -68,8 +68,8 @@ def _assign(
             settle(group[0], device)
         if len(parts) > 1 and len(set(devices)) > 1 and all(groups[p] is groups[parts[0]] for p in parts):
             warnings.warn(
-                f"all {len(parts)} layers of a list share weights or a submodule, so they stay on one device. "
-                "Pipeline can spread such layers.",
+                f"all {len(parts)} layers of a list share weights or a submodule, so they stay on one "
+                "device. Pipeline can spread such layers.",
                 stacklevel=4,
             )
     return homes, loads
@@ -81,7 +81,8 @@ def _is_spread(module: nn.Module) -> bool:
 
 def _outside_lists(module: nn.Module, lists: list[Any]) -> Iterator[_Part]:
     """Yield the parts that no spread list holds, and add the outermost such lists to ``lists``."""
-    if not any(map(_is_spread, module.modules())):
+    placed_by_hand = len({tensor.device for tensor in _tensors(module).values()}) > 1
+    if not placed_by_hand and not any(map(_is_spread, module.modules())):
         yield _Part(module, True)
         return
     yield _Part(module, False)
@@ -93,7 +94,7 @@ def _outside_lists(module: nn.Module, lists: list[Any]) -> Iterator[_Part]:
 
 
 def _tensors(module: nn.Module, recurse: bool = True) -> dict[Hashable, Tensor]:
-    """Parameters and buffers, keyed by what cannot be on two devices. ``to`` gives each module its own buffer."""
+    """Parameters and buffers, keyed by what cannot be on two devices. ``to`` copies a shared buffer."""
     found: dict[Hashable, Tensor] = {}
     for owner in module.modules() if recurse else [module]:
         found |= {id(parameter): parameter for parameter in owner.parameters(recurse=False)}
@@ -116,7 +117,8 @@ def _sharing_tensors(parts: list[_Part]) -> dict[_Part, list[_Part]]:
 
 def _bytes(group: list[_Part]) -> int:
     tensors = {key: tensor for part in group for key, tensor in _tensors(*part).items()}
-    return sum(t.numel() * t.element_size() for t in tensors.values() if not nn.parameter.is_lazy(t))
+    held = sum(t.numel() * t.element_size() for t in tensors.values() if not nn.parameter.is_lazy(t))
+    return held + any(part.recurse for part in group)  # One byte more spreads layers that have no weights.
 
 
 def _move(module: nn.Module, recurse: bool, device: str | torch.device) -> None:

@@ -119,8 +119,9 @@ class BatchSize:
         unit = self.micro_batch_size * self.data_parallel_size
         if size % unit:
             raise ValueError(
-                f"the global batch size {size} is not divisible by micro_batch_size ({self.micro_batch_size}) "
-                f"times data_parallel_size ({self.data_parallel_size}). Make every size a multiple of {unit}."
+                f"the global batch size {size} is not divisible by micro_batch_size "
+                f"({self.micro_batch_size}) times data_parallel_size ({self.data_parallel_size}). "
+                f"Make every size a multiple of {unit}."
             )
 
 
@@ -168,7 +169,7 @@ class RampUpBatchSize(BatchSize):
             )
         if (growth := self.final_batch_size - self.start) % self.increment:
             raise ValueError(
-                f"increment ({self.increment}) must divide the growth from start to global_batch_size ({growth})."
+                f"increment ({self.increment}) must divide global_batch_size minus start ({growth})."
             )
 
     def size_at(self, consumed_samples: int) -> int:

@@ -60,8 +60,8 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
         except (pickle.PickleError, AttributeError, TypeError) as error:
             names = ", ".join(repr(name) for name, value in contents.items() if not _is_plain(value))
             raise TypeError(
-                f"cannot save {names}: a checkpoint holds only tensors, numbers, strings, and lists, tuples and "
-                "dicts of them. Convert the value, or give it state_dict and load_state_dict methods."
+                f"cannot save {names}: a checkpoint holds only tensors, numbers, strings, and lists, tuples "
+                "and dicts of them. Convert the value, or give it state_dict and load_state_dict methods."
             ) from error
 
 
@@ -257,7 +257,7 @@ def _read(path: Path) -> dict[str, Any]:
             raise
         except Exception as error:  # Damage shows as almost any error of the zip and pickle readers.
             raise ValueError(
-                f"{path} is damaged, cut short or not a checkpoint, so nothing was loaded. Use an earlier one."
+                f"{path} is damaged, cut short or no checkpoint, so nothing was loaded. Use an earlier one."
             ) from error
     if not isinstance(contents, dict) or not isinstance(contents.get(_HEADER), dict):
         raise ValueError(f"{path} was not written by save_checkpoint. Read it with torch.load.")

@@ -40,7 +40,8 @@ class PipelineHelper:
     Example:
         >>> def forward(self, x):
         ...     chunks = PipelineHelper.split(x)
-        ...     for chunk_idx, layer_nos, next_device in PipelineHelper.schedule_work_items(self.layers, chunks):
+        ...     work_items = PipelineHelper.schedule_work_items(self.layers, chunks)
+        ...     for chunk_idx, layer_nos, next_device in work_items:
         ...         chunk = chunks[chunk_idx]
         ...         for layer_no in layer_nos:
         ...             chunk = self.layers[layer_no](chunk)
@@ -64,7 +65,7 @@ class PipelineHelper:
 
     @staticmethod
     def check_compatibility(opt: Mapping[str, Any]) -> None:
-        """Raise ``RuntimeError`` if ``opt`` asks for ``multiprocessing``, unless ``PARLAI_FORCE_MP`` is set."""
+        """Raise ``RuntimeError`` if ``opt['multiprocessing']`` is true, unless ``PARLAI_FORCE_MP`` is set."""
         if opt.get("multiprocessing") and not os.environ.get("PARLAI_FORCE_MP"):
             raise RuntimeError(
                 "model parallelism and multiprocessing would each claim every GPU. Turn one of them off, "
@@ -74,10 +75,10 @@ class PipelineHelper:
     def make_parallel(self, model: Model) -> Model:
         """Spread each ``nn.ModuleList`` of ``model`` over the devices, in place, and return the model.
 
-        Each list is cut so that the fullest device holds as few bytes as possible, counting what earlier lists
-        and calls put there. Lists get ``is_model_parallel = True``, and their layers ``_mp_gpu``, the name of
-        their device. A list with a true ``model_parallel_exempt`` is not spread. Its layers, like everything
-        else, go to the first device, unless they are on one of the accelerators in use already.
+        Each list is cut so that the fullest device holds as few bytes as possible, counting what earlier
+        lists and calls put there. Lists get ``is_model_parallel = True``, and their layers ``_mp_gpu``, the
+        name of their device. A list with a true ``model_parallel_exempt`` is not spread. Its layers, like
+        the rest, go to the first device, unless they are on one of the accelerators in use already.
 
         If a move fails, the model is left as it was.
         """
@@ -91,7 +92,7 @@ class PipelineHelper:
         """The rows per chunk that give each device about two chunks, or all rows if there is one device.
 
         Args:
-            item: A tensor, or a tuple or dict that holds tensors. A list is refused: it is usually the chunks.
+            item: A tensor, or a tuple or dict that holds tensors. A list is refused.
             num_gpus: The number of devices. By default that of the accelerators.
             dim: The dimension that holds the rows.
         """
@@ -117,12 +118,13 @@ class PipelineHelper:
         """
         main = fixed.rows_source(item, dim)
         if split_size is None:
-            split_size = max(1, _split_size(main, None))
-        return fixed.split(item, main, whole_number("split_size", split_size, least=1), dim)
+            split_size = _split_size(main, None)
+        least = 0 if main and not main.rows else 1  # As torch.split has it.
+        return fixed.split(item, main, whole_number("split_size", split_size, least=least), dim)
 
     @staticmethod
     def join(items: Sequence[Chunk], dim: int = 0) -> Chunk:
-        """Concatenate chunks leaf by leaf along ``dim``. What :meth:`split` gave to every chunk comes back once.
+        """Concatenate chunks leaf by leaf along ``dim``. What :meth:`split` shared comes back once.
 
         Raises:
             IndexError: There are no chunks.
@@ -143,8 +145,8 @@ class PipelineHelper:
     def schedule_work_items(layers: Iterable[nn.Module], chunks: Sized) -> Iterator[PipelineWorkItem]:
         """Yield each chunk's visit to each stage, in an order that keeps all devices busy.
 
-        A stage is a run of layers on one device. Chunk ``c`` reaches stage ``s`` at tick ``c + s``. Accelerators
-        work behind the host's back, so the items of one tick run at the same time.
+        A stage is a run of layers on one device. Chunk ``c`` reaches stage ``s`` at tick ``c + s``.
+        Accelerators work behind the host's back, so the items of one tick run at the same time.
 
         Args:
             layers: A list that :meth:`make_parallel` has spread.

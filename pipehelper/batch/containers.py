@@ -59,7 +59,7 @@ class _Tuple(Kind):
             return tuple(values)
         if hasattr(cls, "n_sequence_fields"):  # A structseq, such as the result of torch.max.
             return cls(values)
-        return _with_attributes(tuple.__new__(cls, values), attributes(node))
+        return with_attributes(tuple.__new__(cls, values), attributes(node))
 
 
 class _List(Kind):
@@ -68,7 +68,7 @@ class _List(Kind):
             return list(values)
         new = list.__new__(type(node))
         list.extend(new, values)
-        return _with_attributes(new, attributes(node))
+        return with_attributes(new, attributes(node))
 
     def is_mutable(self, node: Any) -> bool:
         return True
@@ -93,7 +93,7 @@ class _Mapping(Kind):
         if isinstance(node, dict):
             return _dict_like(node, entries)
         if isinstance(node, UserDict):
-            return _with_attributes(object.__new__(cls), attributes(node) | {"data": entries})
+            return with_attributes(object.__new__(cls), attributes(node) | {"data": entries})
         try:
             return cls(entries)  # A shallow copy would share its hidden storage with the original.
         except TypeError as error:
@@ -121,7 +121,7 @@ class _Object(Kind):
         return attributes(node).values()
 
     def build(self, node: Any, values: Sequence[Any]) -> Any:
-        return _with_attributes(object.__new__(type(node)), dict(zip(attributes(node), values, strict=True)))
+        return with_attributes(object.__new__(type(node)), dict(zip(attributes(node), values, strict=True)))
 
     def is_mutable(self, node: Any) -> bool:
         return not getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
@@ -130,7 +130,7 @@ class _Object(Kind):
         for name in before.keys() - after.keys():
             with suppress(AttributeError):
                 object.__delattr__(node, name)
-        _with_attributes(node, {str(name): value for name, value in _changed(before, after).items()})
+        with_attributes(node, {str(name): value for name, value in _changed(before, after).items()})
 
 
 TUPLE, LIST, MAPPING, OBJECT = _Tuple(), _List(), _Mapping(), _Object()
@@ -169,6 +169,17 @@ def attributes(node: object) -> dict[str, Any]:
     return found
 
 
+def extras(node: Any) -> dict[str, Any]:
+    """What a subclass of tuple, list, dict or UserDict keeps in attributes, beside its entries."""
+    if not isinstance(node, (tuple, list, dict, UserDict)):
+        return {}
+    found = attributes(node)
+    if isinstance(node, UserDict):
+        found.pop("data", None)
+    mirrored = set(node) if isinstance(node, dict) else ()
+    return {name: value for name, value in found.items() if name not in mirrored}
+
+
 @functools.lru_cache(maxsize=1024)
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     # In the order declared, since the first tensor of a batch defines its rows.
@@ -183,7 +194,8 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     return dict(sorted(slots, key=lambda item: order.get(item[0], len(order))))
 
 
-def _with_attributes(node: Any, values: dict[str, Any]) -> Any:
+def with_attributes(node: Any, values: dict[str, Any]) -> Any:
+    """Set attributes past any ``__setattr__``, and return ``node``."""
     cls: type = type(node)
     slots = _slots(cls)
     for name, value in values.items():
@@ -209,7 +221,7 @@ def _dict_like(node: dict[Any, Any], entries: dict[Any, Any]) -> Any:
         name: entries[name] if name in entries and dict.get(node, name) is value else value
         for name, value in attributes(node).items()
     }
-    return _with_attributes(new, mirrored)
+    return with_attributes(new, mirrored)
 
 
 def _changed(before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pipehelper.batch.containers import kind_of
+from pipehelper.batch.containers import Attribute, extras, kind_of, with_attributes
 from pipehelper.batch.markers import Along, Chunks, Marker, Whole, check_count, whole_number
 from pipehelper.batch.rows import Source, holds_rows, is_per_row, main_source, sources
 from pipehelper.batch.tree import MAX_DEPTH, SCALARS, Path, describe, leaves, map_instances, too_deep
@@ -22,7 +22,7 @@ class Cut:
     """A batch in chunks.
 
     Attributes:
-        chunks: The batches, without markers. Tensors share the original's memory; containers are each chunk's own.
+        chunks: The batches, without markers. They share the original's memory, but no container.
         rows: The rows of each chunk.
         dim: The dimension along which the tensor that defines the rows was cut.
     """
@@ -40,7 +40,7 @@ def cut(
     Args:
         batch: Any nesting of tensors, markers and plain values.
         chunks: The most chunks to make, or a function from the tensor that defines the rows to that number.
-        main_input: The key, at any depth, of the tensor that defines the rows. Without it, the first tensor does.
+        main_input: The key, at any depth, of the tensor that defines the rows; by default the first tensor.
         call: Whether the batch is the ``(args, kwargs)`` of a call, which errors then name as such.
 
     Raises:
@@ -75,8 +75,8 @@ class Cutter:
         rows: The rows of each chunk. With a single chunk nothing is cut, so nothing is refused.
         main: Where the rows came from, for errors.
         call: Whether the batch is ``(args, kwargs)``.
-        independent: Whether autograd should treat the pieces of a tensor as unrelated. Ordinary views share one
-            version counter, so a layer that edits one chunk in place would invalidate what the others saved.
+        independent: Whether autograd should treat the pieces of a tensor as unrelated. Ordinary views share
+            a version counter, so editing one chunk in place would invalidate what the others saved.
     """
 
     def __init__(
@@ -106,9 +106,16 @@ class Cutter:
             else self.cut(value, dim, (*path, key), depth + 1)
             for key, value in kind.items(node)
         ]
-        if not columns:
-            return [kind.build(node, ()) for _ in self.rows]
-        return [kind.build(node, values) for values in zip(*columns, strict=True)]
+        entries = zip(*columns, strict=True) if columns else [()] * self.count
+        chunks = [kind.build(node, values) for values in entries]
+        if cls not in (dict, tuple, list) and self.count > 1:
+            for name, value in extras(
+                node
+            ).items():  # Such as the tokens that a BatchEncoding has for each row.
+                pieces = self.cut(value, dim, (*path, Attribute(name)), depth + 1)
+                for chunk, piece in zip(chunks, pieces, strict=True):
+                    with_attributes(chunk, {name: piece})
+        return chunks
 
     def _has_value_per_row(self, node: Sequence[Any], path: Path) -> bool:
         is_args = self.call and len(path) < 2
@@ -155,13 +162,13 @@ class Cutter:
         fitting = next((index for index, size in enumerate(shape) if size == self.total), "dim")
         return ValueError(
             f"{_name(path, self.call)} has shape {list(shape)}, but the batch has {self.total} rows{origin} "
-            f"along dimension {dim}. Wrap it in Whole(...) to give it to every chunk, in Along(..., {fitting}) "
-            "if its rows are in another dimension, or cut it yourself and pass Chunks([...])."
+            f"along dimension {dim}. Wrap it in Whole(...) to give it to every chunk, in "
+            f"Along(..., {fitting}) if its rows are in another dimension, or cut it with Chunks([...])."
         )
 
     def _uncuttable(self, what: str, path: Path) -> TypeError:
         return TypeError(
-            f"{_name(path, self.call)} is a {what}, which may hold data of particular rows but cannot be cut. "
+            f"{_name(path, self.call)} is a {what}, which may hold data of some rows but cannot be cut. "
             "Pass one for each chunk with Chunks([...]), wrap it in Whole(...) if every chunk can share it, "
             "or use a single chunk."
         )
@@ -202,6 +209,11 @@ def _rows_of_pieces(
         mains = [_main_of_piece(piece, marker.path, main_input, call) for piece in pieces]
         if all(mains):
             counted.append((mains[0], [main.rows for main in mains if main]))
+        elif any(mains) and beside is None and len(marked) == 1:
+            raise ValueError(
+                f"piece {mains.index(None)} of {_name(marker.path, call)} has no tensor with rows, "
+                "though others do. Leave empty pieces out."
+            )
         if all(isinstance(piece, list) and piece for piece in pieces) and (beside or not all(mains)):
             counted.append((None, [len(piece) for piece in pieces]))  # Lists with an item for each row.
     count = len(marked[0].value.pieces)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipehelper.batch.cutting import Cutter
@@ -16,7 +17,7 @@ from pipehelper.batch.tree import Path, describe, named_leaves
 
 
 def rows_source(item: Any, dim: int) -> Source | None:
-    """The first tensor that does not merely broadcast along ``dim``, else the first that has that dimension."""
+    """The first tensor that does not merely broadcast along ``dim``, else the first that does."""
     first = None
     for source in sources(item, whole_number("dim", dim)):
         if isinstance(source.value, Chunks):
@@ -37,11 +38,11 @@ def rows_source(item: Any, dim: int) -> Source | None:
 
 def split(item: Any, main: Source | None, size: int, dim: int) -> list[Any]:
     """Cut ``item`` into chunks of ``size`` rows, of which the last may be short."""
-    total = main.rows if main else 0
-    full, rest = divmod(total, size)
+    if main is None or not main.rows:
+        return _Splitter([0], main).cut(item, dim)
+    full, rest = divmod(main.rows, size)
     check_count(full + bool(rest))
-    rows = [size] * full + [rest] * (rest > 0 or not full)
-    return _Splitter(rows, main).cut(item, dim)
+    return _Splitter([size] * full + [rest] * bool(rest), main).cut(item, dim)
 
 
 def concatenate(items: Sequence[Any], dim: int) -> Any:
@@ -69,25 +70,26 @@ class _Concatenator(Joiner):
     def __init__(self, items: Sequence[Any], dim: int) -> None:
         self.dim, self._items = dim, items
 
-    def tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
+    def tensors(self, parts: Any, path: Path) -> Tensor:
         first, dim = parts[0], self.dim
-        shape = first.shape
-        in_range = -len(shape) <= dim < len(shape)
-        if in_range and shape[dim] != 1 and first is not parts[-1]:
-            return self.cat(parts, dim, path)
+        size = None
+        try:
+            if (size := first.shape[dim]) != 1 and first is not parts[-1]:
+                return torch.cat(parts, dim)
+        except (RuntimeError, IndexError, TypeError):
+            pass  # Explained below, or mended if the chunks are on different devices.
         self.require(Tensor, parts, path)
-        if not shape:
+        if not first.ndim:
             if not all_equal(parts):
                 reason = "it is a scalar that differs between chunks (unsqueeze it to collect the values)"
                 raise ValueError(self.cannot(path, reason))
             return first
-        return first if self._was_shared(parts, in_range) else self.cat(parts, dim, path)
+        return first if len(parts) == 1 or self._was_shared(parts, size) else self.cat(parts, dim, path)
 
-    def _was_shared(self, parts: Sequence[Tensor], in_range: bool) -> bool:
+    def _was_shared(self, parts: Sequence[Tensor], size: int | None) -> bool:
         rows = self.rows
-        if len(parts) == 1 or not rows:  # With nothing else to go by, the caller means a concatenation.
+        if not rows:  # With nothing else to go by, the caller means a concatenation.
             return False
-        size = parts[0].shape[self.dim] if in_range else None
         if all(part is parts[0] for part in parts):
             return size == 1 or rows != [size] * len(parts)
         # A broadcast tensor, of which each chunk got a copy on its way through the devices.
@@ -102,7 +104,7 @@ class _Concatenator(Joiner):
             parts: list[Any] = [leaf, *(other.get(path) for other in others)]
             if all(isinstance(part, Tensor) and -part.ndim <= self.dim < part.ndim for part in parts):
                 sizes = [part.shape[self.dim] for part in parts]
-                if others and all(part is leaf for part in parts):
+                if all(part is leaf for part in parts):
                     continue
                 if set(sizes) != {1}:
                     return sizes

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pipehelper.batch.containers import MAPPING, OBJECT, Kind, is_cache, kind_of
+from pipehelper.batch.containers import Attribute, Kind, extras, is_cache, kind_of, with_attributes
 from pipehelper.batch.rows import holds_rows, is_per_row
 from pipehelper.batch.tree import MAX_DEPTH, Path, describe, leaves, too_deep
 
@@ -24,7 +25,7 @@ def join(
     weights: Sequence[float] | None = None,
     sum_losses: bool = False,
 ) -> Any:
-    """Join what a model returned for each chunk. The result is differentiable, and each leaf keeps its device.
+    """Join what a model returned for each chunk. Gradients flow, and each leaf keeps its device.
 
     Args:
         outputs: One output for each chunk. A single output is returned as it is.
@@ -64,30 +65,32 @@ class Joiner:
     def join(self, parts: Sequence[Any], path: Path = ()) -> Any:
         """Join what the chunks hold at ``path``."""
         first = parts[0]
-        if isinstance(first, Tensor):
-            return self.tensors(parts, path)
         cls: type = type(first)
         kind = kind_of(cls, True)
         if kind is None:
-            return self.values(parts, path)
+            return self.tensors(parts, path) if isinstance(first, Tensor) else self.values(parts, path)
         if len(path) >= MAX_DEPTH:
             raise too_deep()
+        if cls is dict and (joined := self._dicts(parts, path)) is not None:
+            return joined
         self.require(cls, parts, path)
         if cls is PackedSequence:
             raise TypeError(self.cannot(path, "it is a PackedSequence, whose rows are interleaved"))
         if isinstance(first, (list, tuple)) and self._has_value_per_row(parts):
             return kind.build(first, list(chain.from_iterable(parts)))
-        keys = list(kind.keys(first))
-        columns = zip(*[self._entries(kind, keys, part, path) for part in parts], strict=True)
-        values = []
-        for key, column in zip(keys, columns, strict=True):
+        values: list[Any] = []
+        for key, column in self._columns(kind, parts, path):
             if type(column[0]) is Tensor:
                 values.append(self.tensors(column, (*path, key)))
             elif key == "batch_size" and is_cache(cls) and list(column) == self.rows:
                 values.append(sum(column))  # A static cache notes its rows.
             else:
                 values.append(self.join(column, (*path, key)))
-        return kind.build(first, values)
+        if cls in (tuple, list) or not extras(first):
+            return kind.build(first, values)
+        beside = [{Attribute(name): value for name, value in extras(part).items()} for part in parts]
+        joined = {str(name): value for name, value in self.join(beside, path).items()}
+        return with_attributes(kind.build(first, values), joined)
 
     def values(self, parts: Sequence[Any], path: Path) -> Any:
         """Join leaves that are not tensors: they must be the same in every chunk."""
@@ -102,18 +105,12 @@ class Joiner:
                 raise ValueError(self.cannot(path, f"it is {first!r} in one chunk and {part!r} in another"))
         return first
 
-    def cat(self, parts: Any, dim: int, path: Path) -> Tensor:
-        try:
-            return torch.cat(parts, dim)
-        except (RuntimeError, IndexError, TypeError):
-            # Checked only now, since checking costs as much as joining small tensors.
-            self.require(Tensor, parts, path)
-            shapes = [part.shape for part in parts]
-            if not all(-len(shape) <= dim < len(shape) for shape in shapes) or _differ_beside(shapes, dim):
-                reason = f"its shapes {_listed(shapes)} do not line up along dimension {dim}"
-                raise ValueError(self.cannot(path, reason)) from None
-            if len({part.device for part in parts}) == 1:
-                raise
+    def cat(self, parts: Sequence[Tensor], dim: int, path: Path) -> Tensor:
+        """Concatenate on the first chunk's device, or say why the shapes forbid it."""
+        shapes = [part.shape for part in parts]
+        if not all(-len(shape) <= dim < len(shape) for shape in shapes) or _differ_beside(shapes, dim):
+            reason = f"its shapes {_listed(shapes)} do not line up along dimension {dim}"
+            raise ValueError(self.cannot(path, reason))
         return torch.cat([part.to(parts[0].device) for part in parts], dim)
 
     def require(self, cls: type, parts: Sequence[Any], path: Path) -> None:
@@ -134,20 +131,38 @@ class Joiner:
             return not any(map(holds_rows, leaves(parts)))
         return is_per_row(parts)
 
-    def _entries(self, kind: Kind, keys: list[Any], part: Any, path: Path) -> Any:
-        """The values of ``part``, in the order of ``keys``."""
-        if kind is not MAPPING and kind is not OBJECT:
-            if len(part) == len(keys):
-                return part
-            raise ValueError(
-                self.cannot(path, f"it has {len(keys)} items in one chunk and {len(part)} in another")
-            )
-        if list(kind.keys(part)) == keys:
-            return kind.values(part)
-        entries = dict(kind.items(part))
-        if odd := entries.keys() ^ set(keys):
-            raise ValueError(self.cannot(path, f"only some chunks have {', '.join(sorted(map(repr, odd)))}"))
-        return [entries[key] for key in keys]
+    def _dicts(self, parts: Sequence[Any], path: Path) -> dict[Any, Any] | None:
+        """Join plain dicts that have the same keys, the usual case, in few steps. Else return ``None``."""
+        keys = list(parts[0])
+        for part in parts:
+            if type(part) is not dict or len(part) != len(keys):
+                return None
+        if len(keys) < 2:  # An itemgetter of one key returns no tuple.
+            return None
+        try:
+            columns = zip(keys, zip(*map(itemgetter(*keys), parts)))  # noqa: B905
+        except KeyError:
+            return None
+        tensors, join = self.tensors, self.join
+        return {
+            key: (tensors if type(column[0]) is Tensor else join)(column, path + (key,))  # noqa: RUF005
+            for key, column in columns
+        }
+
+    def _columns(self, kind: Kind, parts: Sequence[Any], path: Path) -> Iterable[tuple[Any, Sequence[Any]]]:
+        """Each key, with what the chunks hold there."""
+        if isinstance(parts[0], (list, tuple)):
+            if len(lengths := set(map(len, parts))) > 1:
+                reason = f"its length is {min(lengths)} in one chunk and {max(lengths)} in another"
+                raise ValueError(self.cannot(path, reason))
+            return zip(kind.keys(parts[0]), zip(*parts, strict=True), strict=True)
+        entries = [dict(kind.items(part)) for part in parts]
+        for other in entries:
+            if odd := other.keys() ^ entries[0].keys():
+                raise ValueError(
+                    self.cannot(path, f"only some chunks have {', '.join(sorted(map(repr, odd)))}")
+                )
+        return [(key, [other[key] for other in entries]) for key in entries[0]]
 
 
 class _OutputJoiner(Joiner):
@@ -160,7 +175,7 @@ class _OutputJoiner(Joiner):
     )
 
     def __init__(self, rows: Sequence[int], dim: int, weights: Sequence[float], sum_losses: bool) -> None:
-        self._rows, self.dim = list(rows), dim
+        self._rows, self._total, self.dim = list(rows), sum(rows), dim
         self.weights, self.sum_losses = [float(weight) for weight in weights], sum_losses
         if not all(0 <= weight < math.inf for weight in self.weights):
             raise ValueError(f"the chunks' weights must be finite and not negative, but are {self.weights}.")
@@ -171,18 +186,22 @@ class _OutputJoiner(Joiner):
     def rows(self) -> list[int]:
         return self._rows
 
-    def tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
+    def tensors(self, parts: Any, path: Path) -> Tensor:
         first, dim = parts[0], self.dim
         if first is parts[-1] and first.ndim and all(part is first for part in parts):
             return first  # A parameter or a buffer, whatever its shape suggests.
-        try:
-            sizes = [part.shape[dim] for part in parts]
-        except (AttributeError, IndexError):
-            sizes = []
-        if sizes == self._rows:
-            return self.cat(parts, dim, path)
+        try:  # The usual case. Reading every chunk's shape first would cost as much as joining small tensors.
+            if (
+                first.shape[dim] == self._rows[0]
+                and (joined := torch.cat(parts, dim)).shape[dim] == self._total
+            ):
+                return joined
+        except (RuntimeError, IndexError, TypeError):
+            pass
         self.require(Tensor, parts, path)
         shapes = [part.shape for part in parts]
+        if all(len(shape) > dim for shape in shapes) and [shape[dim] for shape in shapes] == self.rows:
+            return self.cat(parts, dim, path)
         if not any(shapes) and first.is_floating_point() and _is_loss(path):
             wide = torch.promote_types(first.dtype, torch.float32)
             return self._loss([part.to(first.device, wide) for part in parts]).to(first.dtype)

@@ -50,19 +50,20 @@ def main_source(found: Sequence[Source], main_input: str | None) -> Source | Non
 def is_per_row(parts: Sequence[Any]) -> bool:
     """Whether these sequences, given that their lengths fit, hold one plain value for each row.
 
-    Lists qualify, and tuples of strings, which is how a DataLoader collates a column of text. Lists of nothing but
-    ``None`` or empty containers do not: those are states with one place for each layer.
+    Lists qualify, and tuples of strings, which is how a DataLoader collates a column of text. Lists of
+    only ``None`` or empty containers do not: those are states with one place for each layer.
     """
     if isinstance(parts[0], list):
         found = leaves(parts)
-        return any(leaf is not None for leaf in found) and not any(map(holds_rows, found))
+        plain = not any(callable(leaf) or holds_rows(leaf) for leaf in found)
+        return plain and any(leaf is not None for leaf in found)
     return all(type(part) is tuple and all(isinstance(item, (str, bytes)) for item in part) for part in parts)
 
 
 def holds_rows(leaf: Any) -> bool:
     """Whether a leaf is, or keeps in its attributes, something that may belong to particular rows.
 
-    A cache counts even while it is empty, since every chunk would fill it. Modules and functions do not count.
+    A cache counts even while it is empty, since every chunk would fill it. Modules and functions do not.
     """
     pending, seen = [leaf], {}
     while pending:

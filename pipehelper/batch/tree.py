@@ -1,7 +1,8 @@
 """The one walk over nested batches.
 
-Tuples, lists, mappings, named tuples and dataclasses are containers, and keep their types. With ``caches=True``,
-so are objects that have a ``reorder_cache`` method. Everything else is a leaf, ``torch.Size`` included.
+Tuples, lists, mappings, named tuples and dataclasses are containers, and keep their types. With
+``caches=True``, so are objects that have a ``reorder_cache`` method. Everything else is a leaf, even
+``torch.Size``.
 """
 
 from __future__ import annotations
@@ -163,8 +164,8 @@ def write_back(rebuilt: Iterable[Rebuilt]) -> None:
 def snapshot(tree: Any) -> Any:
     """Copy everything that a call could change, other than tensors, so that the call can be replayed.
 
-    Containers, generators of random numbers and plain objects are copied. Tensors, modules, callables and whatever
-    cannot be copied are shared. Cycles are allowed.
+    Containers, generators of random numbers and plain objects are copied. Tensors, modules, callables and
+    whatever cannot be copied are shared. Cycles are allowed.
     """
     return _snapshot(tree, {}, 0)
 
@@ -179,7 +180,7 @@ def _snapshot(node: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
     if kind is not None and (kind is OBJECT or cls in (list, dict)):
         duplicate = kind.build(node, list(kind.values(node)))
     elif kind is not None:
-        # Built from its finished entries, since it may refuse edits. A cycle through it leads to the original.
+        # Built from finished entries, as it may refuse edits. A cycle through it leads to the original.
         copies[id(node)] = node, node
         values = [_snapshot(value, copies, depth + 1) for value in kind.values(node)]
         try:
