@@ -71,7 +71,7 @@ class Meter(TorchDispatchMode):
         self._weights = {_key(weight): weight.requires_grad for weight in weights}
         self._allocations: dict[int, _Allocation] = {}
         self._linear_inputs: set[tuple[int, int]] = set()
-        self._half = False
+        self._half, self._training = False, torch.is_grad_enabled()
         self.visit = 0
         self.backward = False
         self.first_use: dict[int, int] = {}
@@ -86,7 +86,7 @@ class Meter(TorchDispatchMode):
                 allocation.account = account
                 account.live += allocation.size
                 account.received += allocation.size
-            elif key not in self._weights:
+            elif key not in self._weights and self._training:
                 account.shared += min(tensor.nbytes, tensor.untyped_storage().nbytes())
         self.visit += 1
 

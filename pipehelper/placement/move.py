@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from pipehelper._torch import swap_contents
 from pipehelper.placement.dispatched import is_derived
 from pipehelper.placement.materialise import initialise
 from pipehelper.placement.parts import tensors_of
@@ -83,13 +84,10 @@ def _replace(tensor: Tensor, contents: Tensor, undo: ExitStack) -> None:
 
 def _fill(tensor: Tensor, contents: Tensor) -> None:
     """Give a tensor other contents, on any device. Whoever holds the object sees them."""
-    if type(contents) is Tensor and not (tensor.is_meta or contents.is_meta):
+    if type(contents) is not Tensor:  # `.data` does not reach inside a subclass
+        contents = nn.Parameter(contents, False) if isinstance(tensor, nn.Parameter) else contents
+        torch.utils.swap_tensors(tensor, contents.requires_grad_(tensor.requires_grad))
+    elif tensor.is_meta or contents.is_meta:  # nor does it cross to the meta device
+        swap_contents(tensor, contents.detach().requires_grad_(tensor.requires_grad))
+    else:
         tensor.data = contents
-        return
-    # `.data` can neither cross to the meta device nor reach inside a subclass.
-    if type(contents) is Tensor:
-        contents = contents.detach().as_subclass(type(tensor))
-        vars(contents).update(vars(tensor))
-    elif isinstance(tensor, nn.Parameter):
-        contents = nn.Parameter(contents, requires_grad=False)
-    torch.utils.swap_tensors(tensor, contents.requires_grad_(tensor.requires_grad))

@@ -1,12 +1,12 @@
 """Guess, without running it, in which order a module's forward uses its attributes.
 
-Registration order misleads: many models register last what they use first. The bytecode is a better witness,
-and is there even where the source is not. A wrong guess costs copies between devices, never correctness.
+Registration order misleads: many models register last what they use first. Their code is a better witness.
+A wrong guess costs copies between devices, never correctness.
 """
 
 from __future__ import annotations
 
-import dis
+import ast
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
@@ -17,8 +17,7 @@ from torch import nn
 Path = tuple[str, ...]  # `self.a.b` is ("a", "b")
 
 _LOOP: Path = ()  # stands among the paths where a loop ends
-_LOOK_UPS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-_NO_USE = {"dtype", "device", "shape", "config"}  # reading these computes nothing
+_NO_USE = {"dtype", "device", "shape"}  # reading these computes nothing
 
 
 @functools.lru_cache(maxsize=512)
@@ -37,34 +36,44 @@ def _follow(kind: type, method: str, seen: set[CodeType]) -> Iterator[Path]:
         code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
         if code is not None and code.co_argcount and code not in seen:
             seen.add(code)
-            for path in _paths(code, code.co_varnames[0]):
+            for path in _read(code):
                 yield path
                 if len(path) == 1:
                     yield from _follow(kind, path[0], seen)
             return
 
 
-def _paths(code: CodeType, self_name: str) -> Iterator[Path]:
-    path: Path | None = None
-    instructions = list(dis.get_instructions(code))
-    loop_ends = {step.argval for step in instructions if step.opname == "FOR_ITER"}
-    for step in instructions:
-        if step.opname == "EXTENDED_ARG":
-            continue
-        if step.opname in _LOOK_UPS and (path is not None or step.argval == "forward"):
-            path = (*(path or ()), step.argval)
-            continue
-        if path and path[-1] not in _NO_USE:
-            yield path
-        # Newer Pythons load two variables in one instruction.
-        loaded = step.argval[-1] if isinstance(step.argval, tuple) and "FAST" in step.opname else step.argval
-        is_variable = "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF"
-        path = () if is_variable and loaded == self_name else None
-        if step.offset in loop_ends:
-            yield _LOOP
-        if isinstance(step.argval, CodeType):
-            yield from _paths(step.argval, self_name)
-            yield _LOOP
+def _read(code: CodeType) -> list[Path]:
+    try:
+        source = inspect.getsource(code)
+        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+    except (OSError, SyntaxError):  # typed at a prompt: the compiler's list of names is the next best
+        return [path for name in code.co_names for path in ((name,), _LOOP)]
+    return list(_paths(tree, code.co_varnames[0]))
+
+
+def _paths(node: ast.AST, self_name: str) -> Iterator[Path]:
+    """Walk in the order of execution: arguments before the call, a comprehension's source before its item."""
+    root, path = node, _LOOP
+    while isinstance(root, ast.Attribute):
+        root, path = root.value, (root.attr, *path)
+    match root:
+        case ast.Name(id=name) | ast.Call(func=ast.Name(id="super" as name)) if name in (self_name, "super"):
+            if path and path[-1] not in _NO_USE:
+                yield path
+            return
+        case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
+            return
+        case ast.Call():
+            steps: list[ast.AST] = [*root.args, *root.keywords, root.func]
+        case ast.ListComp() | ast.GeneratorExp():
+            steps = [*root.generators, root.elt]
+        case _:
+            steps = list(ast.iter_child_nodes(root))
+    for step in steps:
+        yield from _paths(step, self_name)
+    if isinstance(root, ast.For | ast.While | ast.ListComp | ast.GeneratorExp):
+        yield _LOOP
 
 
 def in_order_of_use(names: Sequence[str], paths: Sequence[Path]) -> list[str]:

@@ -1,4 +1,5 @@
 import math
+import string
 
 import pytest
 import torch
@@ -59,7 +60,7 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@given(st.text() | st.floats() | st.integers() | st.from_regex(r"[0-9.]{1,400} ?[KMGT]?i?B?", fullmatch=True))
+@given(st.text(string.printable + "²٣") | st.text("0123456789. KGiB") | st.floats() | st.integers())
 def test_any_size_is_read_or_refused(text):
     try:
         size = parse_size(text)

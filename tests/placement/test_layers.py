@@ -55,6 +55,13 @@ def test_a_forward_that_reaches_through_a_dict_and_a_parent_class():
     assert [stage.others for stage in make_plan(Derived(), TWO).stages] == [("body.embed",), ("body.norm",)]
 
 
+def test_without_source_the_compiled_names_serve():
+    namespace = {}
+    exec("def forward(self, x):\n x = self.embed(x)\n x = self.blocks(x)\n return self.head(x)", namespace)
+    model = type("Typed", (Language,), {"forward": namespace["forward"]})()
+    assert [stage.others[0] for stage in make_plan(model, TWO).stages] == ["embed", "head"]
+
+
 def test_an_example_corrects_the_guess():
     class Backwards(Language):
         def forward(self, tokens):

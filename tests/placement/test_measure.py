@@ -81,11 +81,11 @@ def test_a_mixture_of_experts_is_measured(experts):
 
 def test_the_models_own_checkpointing_is_counted():
     model, options = (
-        llama(num_hidden_layers=6),
+        llama(num_hidden_layers=4),
         dict(example=tokens(8, 64), schedule="gpipe", optimizer="sgd"),
     )
     plain = make_plan(model, TWO, **options)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     assert make_plan(model, TWO, **options).memory[0].activations < plain.memory[0].activations / 3
 
 

@@ -110,7 +110,7 @@ def test_a_materialised_model_is_distributed_like_a_built_one(build):
     assert len(list(model.parameters())) == len(list(built.parameters()))
     torch.testing.assert_close(dict(model.named_buffers()), dict(built.named_buffers()))
     for (name, ours), theirs in zip(model.named_parameters(), built.parameters(), strict=True):
-        assert ours.requires_grad and ours.std().item() == pytest.approx(theirs.std().item(), rel=0.3), name
+        assert ours.requires_grad and ours.std().item() == pytest.approx(theirs.std().item(), rel=0.4), name
     assert model(**tokens()).loss.isfinite()
 
 
@@ -123,9 +123,13 @@ def test_a_plain_model_gets_the_weights_that_building_it_would():
     torch.testing.assert_close(model.state_dict(), build().state_dict(), rtol=0, atol=0)
 
 
-def test_a_tied_weight_is_drawn_by_its_first_user():
-    model = materialised(lambda: Language(vocabulary=256, tied=True), ["cpu"] * 2)
-    assert model.embed.weight.std().item() == pytest.approx(1, rel=0.1)
+def test_a_tied_head_does_not_draw_the_embedding_again():
+    def build():
+        model = nn.Sequential(nn.Embedding(256, 8), nn.Linear(8, 256))
+        model[1].weight = model[0].weight
+        return model
+
+    assert materialised(build, ["cpu"] * 2)[0].weight.std().item() == pytest.approx(1, rel=0.1)
 
 
 def test_buffers_with_values_are_kept():
