@@ -50,9 +50,15 @@ def has_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
-def registries(module: nn.Module) -> tuple[tuple[dict[str, Any], ...], dict[str, Any], tuple[dict[int, Any], ...]]:
+def registries(
+    module: nn.Module,
+) -> tuple[tuple[dict[str, Any], ...], dict[str, Any], tuple[dict[int, Any], ...]]:
     """A module's own tables: of parameters and children, of buffers, and of forward hooks."""
-    return (module._parameters, module._modules), module._buffers, (module._forward_pre_hooks, module._forward_hooks)
+    return (
+        (module._parameters, module._modules),
+        module._buffers,
+        (module._forward_pre_hooks, module._forward_hooks),
+    )
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -160,7 +166,13 @@ def backward(roots: Sequence[Any], gradients: Sequence[Tensor], retain_graph: bo
     """Run backward on this thread alone, newest node first. Function modes stay on, for recomputed code."""
     with torch.autograd.set_multithreading_enabled(False):
         torch.autograd.graph._engine_run_backward(
-            tuple(roots), tuple(gradients), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
+            tuple(roots),
+            tuple(gradients),
+            retain_graph,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
         )
 
 

@@ -1,0 +1,264 @@
+"""The front door for unmodified models."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from pipehelper import _torch, generation, inference, training, verification
+from pipehelper.batch import Cut, cut
+from pipehelper.batch.weights import check_weight
+from pipehelper.placement import Plan, make_plan, place, remove_dispatch_hooks
+from pipehelper.replicas import Replicas, check_group
+from pipehelper.runtime import forwards
+from pipehelper.runtime.engine import Engine
+from pipehelper.runtime.gates import COMPILE_THE_LAYERS
+from pipehelper.runtime.profile import Profile, record
+from pipehelper.runtime.wiring import open_links
+from pipehelper.training import ComputeLoss, StepResult
+from pipehelper.verification import Verification
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+CHUNKS_PER_DEVICE = 4
+
+# Tokens times a layer's parameters that a chunk needs, for each device, to outlast the launching of its work.
+# One interpreter feeds all devices, at about a millisecond for a layer's forward and backward.
+_LEAST_WORK_ON_CPU, _LEAST_WORK_ON_ACCELERATOR = 1e7, 5e10
+
+
+class Pipeline:
+    """Spreads a model's layers over devices, and runs each batch through them in overlapping chunks.
+
+    The model is placed in place. Its class, parameters, ties and `state_dict` keys stay as they are, so stock
+    optimizers, clipping and saving work, and so does calling it directly. A second `Pipeline` on the same
+    model replaces the first.
+
+    Args:
+        model: Any module with an `nn.ModuleList` or `nn.Sequential` of layers. It may be on the meta device.
+        devices: One entry for each worker; entries may repeat. By default every accelerator, else two CPU
+            workers.
+        chunks: The most micro-batches to cut a batch into. By default up to four for each device, and fewer
+            where they would be too small to keep a device busy.
+        schedule: `"auto"` orders the work from measured costs. `pipehelper.schedules.NAMES` lists the others.
+        balance: The number of layers in each stage. By default, the cut whose slowest stage is fastest.
+        layers: The list or lists of layers, as modules or by name. By default they are found.
+        recompute: Which layers run again in the backward pass instead of keeping their activations: True for
+            all, `k` for every k-th, or a list of indexes, names or modules.
+        process_group: Makes this pipeline one of several replicas, each with its own part of the batch.
+        memory: What each device may use, in bytes or as in `"24GiB"`. By default, what it has free.
+        speeds: The relative speed of each device, where they differ.
+        optimizer: The optimizer whose state to leave room for; `"none"` for inference.
+        example: A typical batch, by which to measure work and activations before cutting.
+        compute_loss: The loss to measure `example` with.
+        in_flight: For `"auto"`, how many chunks' activations a device may hold: one number, or one for each
+            device. By default as many as under 1F1B, which is the number of devices.
+        timeout: Raise `TimeoutError`, saying who holds and who awaits each device, if no turn ends for this
+            many seconds.
+
+    Raises:
+        ValueError: An argument is wrong, or the model cannot fit. The model is then left as it was.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        devices: Iterable[str | int | torch.device] | None = None,
+        *,
+        chunks: int | None = None,
+        schedule: str = "auto",
+        balance: Sequence[int] | None = None,
+        layers: Any = None,
+        recompute: bool | int | Iterable[int | str | nn.Module] = False,
+        process_group: ProcessGroup | None = None,
+        memory: float | str | Sequence[float | str] | None = None,
+        speeds: Sequence[float] | None = None,
+        optimizer: str | None = None,
+        example: Any = None,
+        compute_loss: ComputeLoss | None = None,
+        in_flight: int | Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        _refuse_wrappers(model)
+        if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
+            raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
+        plan = make_plan(
+            model,
+            devices,
+            schedule=schedule,
+            chunks=chunks,
+            balance=balance,
+            layers=layers,
+            recompute=recompute,
+            memory=memory,
+            speeds=speeds,
+            optimizer=optimizer,
+            example=example,
+            compute_loss=compute_loss,
+        )
+        plan = _limit_in_flight(plan, in_flight)
+        if process_group is not None:
+            check_group(process_group)
+        links = open_links(plan)
+        place(model, plan, links.carry)
+        if plan.dispatched:
+            forwards.remove_all(model)
+            remove_dispatch_hooks(model)
+        self._engine = Engine(model, plan, links, timeout)
+        self._replicas = None if process_group is None else Replicas(model, plan, process_group)
+
+    @property
+    def model(self) -> nn.Module:
+        """The model, as it was given."""
+        return self._engine.model
+
+    @property
+    def plan(self) -> Plan:
+        """What is where. It prints as a table."""
+        return self._engine.plan
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the model in chunks, and join their outputs on the device of the first input.
+
+        The result is differentiable, and its backward pass overlaps too. It keeps all chunks' activations
+        until then, so `forward_backward` is the leaner way to train.
+        """
+        with self._engine.claimed():
+            return inference.call(self._engine, self._cut((args, kwargs), call=True))
+
+    def forward_backward(
+        self,
+        batch: Any,
+        compute_loss: ComputeLoss | None = None,
+        *,
+        weight: Callable[[Any], Any] | None = None,
+        normalizer: float | Tensor | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> StepResult:
+        """Add the batch's gradient to `.grad`: exactly what a weighted loop over its chunks would add.
+
+        Under `torch.no_grad()` it only evaluates the loss. After an error, part of the gradient may have been
+        added, so call `zero_grad()` before trying again.
+
+        Args:
+            batch: Any nesting of tensors, on any device. `Whole`, `Along` and `Chunks` say how to cut it
+                where its shapes do not.
+            compute_loss: `compute_loss(model, chunk)` returns the chunk's mean loss, or `(loss, anything)`.
+                By default `model(**chunk).loss`.
+            weight: `weight(chunk)` is the count that this mean is over. By default the targets that are
+                scored, where the batch has integer `labels`, and else the rows.
+            normalizer: Replaces the sum of the weights, to accumulate over several calls.
+            scaler: Scales the gradients. The returned loss is not scaled.
+        """
+        for name, function in (("compute_loss", compute_loss), ("weight", weight)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
+        if normalizer is not None and not (normalizer := check_weight(normalizer, "normalizer")):
+            raise ValueError("normalizer is 0. Give the total weight of all the calls of one optimizer step.")
+        if scaler is not None and not hasattr(scaler, "scale"):
+            raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
+        compute_loss = compute_loss or training.default_loss
+        with self._engine.claimed():
+            pieces = self._cut(batch)
+            return training.run(
+                self._engine, pieces, compute_loss, weight, normalizer, scaler, self._replicas
+            )[0]
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Inside this block, replicas keep their gradients to themselves. The next step outside it sums all."""
+        return nullcontext() if self._replicas is None else self._replicas.no_sync()
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`model.generate`, with inputs on any device. The tokens come back on the device of the prompt."""
+        with self._engine.claimed():
+            return generation.generate(self._engine, args, kwargs)
+
+    def verify(
+        self,
+        batch: Any,
+        compute_loss: ComputeLoss | None = None,
+        *,
+        weight: Callable[[Any], Any] | None = None,
+    ) -> Verification:
+        """Compare a pipelined step with a plain one on the whole batch, parameter by parameter.
+
+        Gradients, buffers and generators are left as they were. The result is true if the two agree.
+        """
+        with self._engine.claimed():
+            return verification.verify(
+                self._engine, batch, self._cut(batch), compute_loss or training.default_loss, weight
+            )
+
+    def profile(self) -> AbstractContextManager[Profile]:
+        """Record the steps inside a `with` block."""
+        return record(self._engine)
+
+    def close(self) -> None:
+        """Stop the worker threads, as dropping the pipeline also does. The model stays placed and usable."""
+        self._engine.close("This Pipeline is closed. Build a new one.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Pipeline of {type(self.model).__name__}: {self.plan}"
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A Pipeline owns threads. Copy or pickle pipe.model, and build a new Pipeline on that."
+        )
+
+    def _cut(self, batch: Any, call: bool = False) -> Cut:
+        main_input = getattr(self.model, "main_input_name", None)
+        return cut(batch, self.plan.chunks or self._default_chunks, main_input=main_input, call=call)
+
+    def _default_chunks(self, main: Tensor) -> int:
+        """From shapes alone, never from timings: the chunks decide dropout's masks and BatchNorm's batches."""
+        workers = len({stage.worker for stage in self.plan.stages})
+        if workers == 1:
+            return 1
+        # Ids are a token each. Floats are channels of pixels, or else features of tokens.
+        width = (
+            1 if not main.is_floating_point() or main.dim() < 2 else main.shape[1 if main.dim() > 3 else -1]
+        )
+        work = main.numel() / max(1, width) * self.plan.layer_parameters
+        on_cpu = all(stage.device.type == "cpu" for stage in self.plan.stages)
+        least = workers * (_LEAST_WORK_ON_CPU if on_cpu else _LEAST_WORK_ON_ACCELERATOR)
+        return max(1, min(CHUNKS_PER_DEVICE * workers, int(work / least)))
+
+
+def _refuse_wrappers(model: nn.Module) -> None:
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise ValueError(
+            f"{type(model).__name__} expects one backward pass for each forward, so it cannot be pipelined. "
+            "Pass the model itself, and Pipeline(..., process_group=group) to train replicas."
+        )
+    if _torch.is_compiled_module(model):
+        raise ValueError(f"{COMPILE_THE_LAYERS} Then pass the model itself.")
+
+
+def _limit_in_flight(plan: Plan, in_flight: int | Sequence[int] | None) -> Plan:
+    if in_flight is None:
+        return plan
+    if plan.schedule != "auto":
+        raise ValueError(
+            f'in_flight limits the "auto" schedule; {plan.schedule!r} has a fixed order. Drop one.'
+        )
+    limits = list(in_flight) if isinstance(in_flight, Iterable) else [in_flight] * len(plan.devices)
+    if len(limits) != len(plan.devices) or not all(type(limit) is int and limit > 0 for limit in limits):
+        raise ValueError(
+            f"in_flight must be a positive whole number, or {len(plan.devices)} of them, one for each device, "
+            f"not {in_flight!r}."
+        )
+    return dataclasses.replace(plan, in_flight=tuple(limits))

@@ -1,0 +1,219 @@
+"""The jobs of one chunk: its forward, its backward, and the weight gradients that it put off."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pipehelper import _torch
+from pipehelper.batch import map_tensors, named_leaves
+from pipehelper.runtime import randomness
+from pipehelper.runtime.itinerary import MARKER_GRADIENT, F, I, Itinerary, W
+from pipehelper.runtime.linear import Account
+from pipehelper.runtime.links import Parcel
+from pipehelper.runtime.passage import Passage
+from pipehelper.runtime.survey import Scout
+from pipehelper.runtime.turns import Cancelled, Outcome
+from pipehelper.schedules import Turn
+
+if TYPE_CHECKING:
+    from pipehelper.runtime.step import Step
+
+_PHASES = {"F": "forward", "B": "backward", "I": "backward", "W": "deferred weight gradient"}
+
+
+class Chunk:
+    """`index` counts along the batch. The itinerary's number counts only the chunks that run."""
+
+    def __init__(self, step: Step, index: int, batch: Any) -> None:
+        self.index, self.batch = index, batch
+        self.output: Any = None
+        self.has_run = self.is_running = False
+        self.inputs: list[tuple[Tensor, Tensor]] = []  # those that need a gradient, each with its stand-in
+        self.roots: list[Any] = []
+        self.seeds: Callable[[], Sequence[Tensor | None]] = list  # the gradients of the roots
+        self.itinerary = Itinerary(step.course, index)
+        self.passage = passage = Passage(step.wiring, step.shared, step.wiring.stage_devices[0])
+        passage.itinerary = self.itinerary
+        passage.moments = [] if step.pools_statistics else None
+        self._step = step
+        self._context = contextvars.copy_context()
+        self._markers: list[Tensor] = []
+        self._deferred: dict[int, Account] = {}
+        self._guard: randomness.Dice | None = None
+
+    def scout(self) -> Outcome:
+        """The forward, alone."""
+        self._context.run(self._forward, scouting=True)
+        return Outcome([Turn(0, F, 0)])
+
+    def forward(self) -> Outcome:
+        self._context.run(self._forward)
+        itinerary, course = self.itinerary, self._step.course
+        over = [itinerary.turn, *itinerary.skipped(itinerary.turn.stage + 1, len(course.path or ()))]
+        return Outcome(
+            over, (itinerary.backward_turn(-1), self.backward) if course.has_backward_turns else None
+        )
+
+    def backward(self) -> Outcome:
+        return Outcome(self._context.run(self._backward))
+
+    def pay(self, turn: Turn) -> Outcome:
+        with self._blamed(turn):
+            self._step.ambient.settle_in()
+            clock, account = self._step.course.clock, self._deferred.pop(turn.stage)
+            reading = None if clock is None else clock.start(turn, account.worker)
+            account.pay()
+            if clock is not None and reading is not None:
+                clock.stop(reading)
+        return Outcome([turn])
+
+    def gradients_of(self, wanted: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """The backward on the calling thread, without turns and without touching `.grad`."""
+        pairs = [pair for pair in zip(self.roots, self.seeds(), strict=True) if pair[1] is not None]
+        if not pairs or not wanted:
+            return [None] * len(wanted)
+        roots, seeds = zip(*pairs, strict=True)
+        self.passage.open_account = None
+        with self.passage.entered(glued=False), torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(roots, wanted, seeds, self._step.retains_graph, allow_unused=True)
+
+    def release(self) -> None:
+        """Let go of the graph."""
+        self.roots, self._markers, self.seeds = [], [], list
+        self.itinerary.take_markers()
+        self.itinerary.on_way_back = None
+        self.passage.close()
+
+    def close(self) -> None:
+        self.release()
+        self._deferred.clear()
+        self.batch = self.output = None
+        self.inputs = []
+        self.passage.moments = self.passage.denominators = None
+
+    def _forward(self, scouting: bool = False) -> None:
+        step, passage, itinerary = self._step, self.passage, self.itinerary
+        with self._blamed(), step.ambient.forward():
+            itinerary.begin(Turn(0, F, itinerary.chunk), 0)
+            batch = self._admit()
+            if scouting or step.may_draw:
+                seed = randomness.chunk_seed(step.seed, self.index)
+                passage.dice = randomness.Dice(seed, step.wiring.generators, step.survey.draws)
+                passage.dice.learning = scouting
+                passage.dice.exclusive = step.survey.contends_for_generators
+            if step.weighs and (scouting or step.survey.scoring.opaque):
+                passage.denominators = []
+            passage.scout = Scout(step.survey, batch) if scouting else None
+            glued = scouting or step.wiring.moves or step.shared.casts or passage.denominators is not None
+            with passage.entered(glued, stretch=""):
+                self.output = step.call(self, batch)
+            itinerary.end()
+        if passage.watch is not None:
+            passage.watch.look(everywhere=True)
+        if passage.relay is not None:
+            passage.relay.write_back()
+            passage.relay.drop_graphs()
+        passage.scout = passage.watch = None
+        self._markers, self.has_run = itinerary.take_markers(), True
+        if not step.course.marks:
+            self.release()
+
+    def _admit(self) -> Any:
+        """The batch, each tensor on the device that first uses it, and cut off from the caller's graph."""
+        step = self._step
+        targets = {}
+        if step.wiring.is_spread and step.survey.first_use:
+            targets = {id(leaf): step.survey.first_use.get(path) for path, leaf in named_leaves(self.batch)}
+        admitted: dict[int, Tensor] = {}
+
+        def admit(tensor: Tensor) -> Tensor:
+            if id(tensor) not in admitted:
+                # `.data` has a version counter of its own: views share one, and one chunk may write in place.
+                local = tensor.data
+                if tensor.requires_grad and step.course.marks:
+                    self.inputs.append((tensor, local.requires_grad_()))
+                    local = local.clone()
+                target = targets.get(id(tensor)) or step.wiring.stage_devices[0]
+                admitted[id(tensor)] = step.wiring.links.move(local, target, step.ready_for(tensor, local))
+            return admitted[id(tensor)]
+
+        return map_tensors(admit, self.batch)
+
+    def _backward(self) -> list[Turn]:
+        step, itinerary = self._step, self.itinerary
+        if step.survey.contends_for_generators:
+            self._guard = randomness.Dice(0, step.wiring.generators, {})
+        itinerary.on_way_back = self._go_back
+        try:
+            with self._blamed(), self.passage.entered(glued=step.survey.replays and step.wiring.moves):
+                step.ambient.settle_in()
+                self._begin_backward(-1)
+                pairs = [pair for pair in zip(self.roots, self.seeds(), strict=True) if pair[1] is not None]
+                pairs += [(marker, MARKER_GRADIENT) for marker in self._markers]
+                if pairs:
+                    _torch.backward(*zip(*pairs, strict=True), retain_graph=step.retains_graph)
+                del pairs
+                over = self._end_backward()
+        finally:
+            if self._guard is not None:
+                self._guard.end()
+        if not step.retains_graph:
+            self.release()
+        return over
+
+    def _go_back(self, stop: int, parcels: Sequence[Parcel]) -> None:
+        itinerary = self.itinerary
+        itinerary.course.turnstile.switch(self._end_backward(), itinerary.backward_turn(stop))
+        for parcel in parcels:
+            parcel.await_gradients()
+        self._begin_backward(stop)
+
+    def _begin_backward(self, stop: int) -> None:
+        itinerary, course = self.itinerary, self._step.course
+        turn = itinerary.backward_turn(stop)
+        stage = (course.path or ())[turn.stage]
+        if self._guard is not None:
+            self._guard.hold_all()
+        itinerary.begin(turn, stage)
+        self.passage.device = course.devices[stage]
+        self.passage.open_account = Account(self._step.gradients, course.workers[stage], turn.kind is I)
+
+    def _end_backward(self) -> list[Turn]:
+        """The turns that are over: this one, and its weight turn if it put nothing off."""
+        turn, account = self.itinerary.turn, self.passage.open_account
+        over = [turn]
+        if account is not None and account.defers:
+            if account.seal():
+                self._deferred[turn.stage] = account
+            else:
+                over.append(turn._replace(kind=W))
+        self.itinerary.end()
+        if self._guard is not None:
+            self._guard.end()
+        return over
+
+    def whereabouts(self, turn: Turn | None = None) -> str:
+        course = self._step.course
+        stage = self.itinerary.stage if turn is None else (course.path or ())[turn.stage]
+        phase = _PHASES[(turn or self.itinerary.turn).kind]
+        layer = f", in {self.passage.layer.name}" if self.passage.layer is not None and turn is None else ""
+        return f"the {phase} of chunk {self.index}, stage {stage} on {course.devices[stage]}{layer}"
+
+    @contextmanager
+    def _blamed(self, turn: Turn | None = None) -> Iterator[None]:
+        self.is_running = self.is_running or turn is None
+        try:
+            yield
+        except Cancelled:
+            raise
+        except BaseException as error:
+            error.add_note(f"pipehelper: raised in {self.whereabouts(turn)}")
+            raise
+        finally:
+            self.is_running = self.is_running and turn is not None

@@ -1,0 +1,104 @@
+"""`pipe(x)` under autograd: one node for the whole call, whose backward runs the chunks' on the workers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from pipehelper import _torch
+from pipehelper.batch import leaves, map_tensors
+from pipehelper.runtime.step import Step
+
+
+def connect(step: Step) -> list[Any]:
+    """The outputs of a step whose forwards have run, joined to the caller's graph. It takes over the step."""
+    outputs, results = [chunk.output for chunk in step.chunks], []
+    for chunk in step.chunks:
+        found = leaves(chunk.output, caches=True)
+        tensors = {id(x): x for x in found if isinstance(x, Tensor) and x.requires_grad}.values()
+        chunk.roots, chunk.output = [get_gradient_edge(tensor) for tensor in tensors], None
+        results += tensors
+    if not results:
+        step.close()
+        return outputs
+    given = [tensor for chunk in step.chunks for tensor, _ in chunk.inputs]
+    # A hook would be called with None here, after the chunks' own backward passes have called it properly.
+    parameters = [p for p in step.engine.model.parameters() if p.requires_grad and not _torch.has_hooks(p)]
+    anchor = torch.empty(0, device="cpu", requires_grad=True)  # in case nothing else needs a gradient
+    connected = _Call.apply(_Owner(step, parameters), results, anchor, *given, *parameters)
+    stand_ins = {id(result): tensor for result, tensor in zip(results, connected, strict=True)}
+    return [map_tensors(lambda t: stand_ins.get(id(t), t), output, caches=True) for output in outputs]
+
+
+class _Owner:
+    """Closes the step when the caller's graph goes, with or without a backward pass."""
+
+    def __init__(self, step: Step, parameters: Sequence[Tensor]) -> None:
+        self.step, self.parameters = step, parameters
+        self.close = weakref.finalize(self, step.close)
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owner: _Owner, results: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.owner = owner
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        owner = ctx.owner
+        step = owner.step
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "pipe(...) cannot be differentiated twice (create_graph=True). Take such gradients inside "
+                "the compute_loss of forward_backward, or call model(...) directly."
+            )
+        if not step.chunks:
+            raise RuntimeError(
+                "Trying to backward through pipe(...) a second time. Pass retain_graph=True the first time."
+            )
+        remaining = iter(gradients)
+        for chunk in step.chunks:
+            chunk.seeds = partial(list, [next(remaining) for _ in chunk.roots])
+        step.retains_graph = _torch.backward_retains_graph()
+        with step.engine.claimed(even_if_closed=True), step.closed_on_failure():
+            if _torch.backward_fills_every_grad():
+                result = _accumulate(step, len(owner.parameters))
+            else:
+                result = _compute(step, owner.parameters)
+        if not step.retains_graph:
+            owner.close()
+        return None, None, None, *result
+
+
+def _accumulate(step: Step, parameters: int) -> list[Tensor | None]:
+    """For `backward()`: the chunks add to `.grad` themselves, so no second copy of the gradients exists."""
+    step.ambient.catch_up()
+    step.run(step.chunks, forward=False, backward=True)
+    gradients = []
+    for chunk in step.chunks:
+        for _, local in chunk.inputs:
+            gradients.append(local.grad)
+            local.grad = None
+    return [*gradients, *[None] * parameters]
+
+
+def _compute(step: Step, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """For `autograd.grad` and `backward(inputs=...)`, which must leave `.grad` alone: a chunk at a time."""
+    for_inputs: list[Tensor | None] = []
+    totals: list[Tensor | None] = [None] * len(parameters)
+    for chunk in step.chunks:
+        wanted = [*(local for _, local in chunk.inputs), *parameters]
+        found = chunk.gradients_of(wanted)
+        for_inputs += found[: len(chunk.inputs)]
+        for index, gradient in enumerate(found[len(chunk.inputs) :]):
+            if gradient is not None:
+                totals[index] = gradient if totals[index] is None else totals[index] + gradient
+    return [*for_inputs, *totals]

@@ -1,0 +1,168 @@
+"""What outlives a step: the threads, and all that was learnt about the model."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import nn
+
+from pipehelper import _torch, schedules
+from pipehelper._warn import warn
+from pipehelper.placement import Plan
+from pipehelper.runtime.batch_norm import mixes_rows
+from pipehelper.runtime.clock import Reading
+from pipehelper.runtime.links import Links
+from pipehelper.runtime.passage import others_put_down
+from pipehelper.runtime.state import Snapshot
+from pipehelper.runtime.survey import Survey
+from pipehelper.runtime.tuner import Tuner
+from pipehelper.runtime.wiring import Wiring
+from pipehelper.runtime.workers import Crew
+from pipehelper.schedules import Schedule
+
+_MOST_SURVEYS = 16
+
+# Workers inherit the caller's context, so this holds every engine whose step the present code is part of.
+_stepping: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("stepping", default=frozenset())
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+class Engine:
+    def __init__(self, model: nn.Module, plan: Plan, links: Links, timeout: float | None) -> None:
+        modules = set(model.modules())
+        for other in list(_engines):
+            if other.model in modules or model in set(other.model.modules()):
+                other.close("A newer Pipeline has taken over this one's model. Use the newer one.")
+        self.model, self.plan, self.timeout = model, plan, timeout
+        self.wiring = Wiring(model, plan, links)
+        self.crew = Crew()
+        self.worker_names = [f"worker {index} ({device})" for index, device in enumerate(plan.devices)]
+        self.recordings: list[list[Reading]] = []
+        self._norms = [(name, m) for name, m in model.named_modules() if isinstance(m, _torch.BatchNorm)]
+        self._surveys: dict[Hashable, Survey] = {}
+        self._tuners: dict[Hashable, Tuner] = {}
+        self._warned: set[Hashable] = set()
+        self._closed: str | None = None
+        self._lock, self._process = threading.RLock(), os.getpid()
+        weakref.finalize(self, self.crew.close)  # also runs at exit
+        _engines.add(self)
+
+    @contextmanager
+    def claimed(self, even_if_closed: bool = False) -> Iterator[None]:
+        """Calls from several threads take turns."""
+        if id(self) in _stepping.get():
+            raise RuntimeError(
+                "The pipeline was called from inside its own step, and would wait for itself. In "
+                "compute_loss, call the model that you are given: model(...), not pipe(...)."
+            )
+        if self._process != os.getpid():
+            self._lock, self._process = threading.RLock(), os.getpid()
+        with others_put_down(), self._lock:
+            if self._closed and not even_if_closed:
+                raise RuntimeError(self._closed)
+            if not self.wiring.is_in_place():
+                raise RuntimeError(
+                    "The model was moved to other devices after the Pipeline placed it. Leave out that call "
+                    "of .to(), .cuda() or .cpu(), or build a new Pipeline."
+                )
+            self.crew.muster()
+            self.wiring.notice_compiled_layers()
+            token = _stepping.set(_stepping.get() | {id(self)})
+            try:
+                yield
+            finally:
+                _stepping.reset(token)
+                if self._closed:
+                    self.crew.close()
+
+    def close(self, reason: str) -> None:
+        if id(self) in _stepping.get():
+            raise RuntimeError("A pipeline cannot be closed from inside its own step. Close it afterwards.")
+        with self._lock:
+            self._closed = reason
+            self._surveys.clear()
+            self.crew.close()
+
+    # Surveys
+
+    def recall(self, kind: Hashable) -> Survey | None:
+        """The survey of such calls, unless an attribute has been set since."""
+        if (survey := self._surveys.get(kind)) is None:
+            return None
+        survey.state.accept_writes()
+        return None if survey.state.changes() else survey
+
+    def forget(self, kind: Hashable) -> None:
+        self._surveys.pop(kind, None)
+
+    def remember(self, kind: Hashable, survey: Survey) -> None:
+        if survey.stateful:
+            survey.state = Snapshot(())  # it would keep a chunk's tensors alive
+        self.forget(kind)  # so that it counts as the newest
+        self._surveys[kind] = survey
+        for table in (self._surveys, self._tuners):
+            while len(table) > _MOST_SURVEYS:
+                del table[next(iter(table))]
+
+    # Schedules
+
+    def training_schedule(self, kind: Hashable, placement: tuple[int, ...], chunks: int) -> Schedule:
+        if self.plan.schedule != "auto":
+            return schedules.build(self.plan.schedule, placement, chunks)
+        if kind not in self._tuners or self._tuners[kind].placement != placement:
+            self._tuners[kind] = Tuner(placement, self.plan.in_flight)
+        return self._tuners[kind].schedule(chunks)
+
+    def wants_readings(self, kind: Hashable, trains: bool) -> bool:
+        tunes = trains and self.plan.schedule == "auto"
+        return bool(self.recordings) or (
+            tunes and (kind not in self._tuners or self._tuners[kind].is_measuring)
+        )
+
+    def take_readings(self, kind: Hashable | None, readings: Sequence[Reading]) -> None:
+        for recording in self.recordings:
+            recording += readings
+        if kind in self._tuners and self._tuners[kind].is_measuring:
+            self._tuners[kind].learn(readings)
+
+    # Warnings
+
+    def has_warned(self, topic: Hashable) -> bool:
+        return topic in self._warned
+
+    def warn_once(self, topic: Hashable, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+    def warn_of_coupled_rows(self, survey: Survey) -> None:
+        """Where rows affect each other, a step in chunks is not the whole batch's."""
+        if (name := next((name for name, norm in self._norms if mixes_rows(norm)), None)) is not None:
+            self.warn_once(
+                "BatchNorm",
+                f"BatchNorm ({name}) normalises each chunk by itself while training, so outputs and gradients "
+                "are those of a loop over the chunks, not of the whole batch. Its running statistics still "
+                "move once a step. Use fewer chunks, GroupNorm, or eval mode for these modules.",
+            )
+        if survey.auxiliary_loss is not None:
+            self.warn_once(
+                "auxiliary loss",
+                f"The model's {survey.auxiliary_loss} is computed for each chunk by itself. A loss over the "
+                "whole batch, such as experts' load balance, does not add up from its chunks: the gradient is "
+                "that of a loop over the chunks.",
+            )
+
+    def warn_of_state(self, names: Sequence[str], overlapped: bool) -> None:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        late = " It first did so in this step, while chunks overlapped: this step may be wrong." * overlapped
+        self.warn_once(
+            ("state", names[0]),
+            f"The model changes {', '.join(names[:3])}{more} during a call, and overlapping chunks would share "
+            f"that, so they now run one at a time.{late} To overlap them, pass such values as arguments and "
+            "results.",
+        )

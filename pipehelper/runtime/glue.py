@@ -1,0 +1,171 @@
+"""Code outside the layers (embeddings, masks, head, loss), where tensors of two devices may meet.
+
+A function mode brings them together. It costs some microseconds a call, so it is off inside every layer
+that was not seen to need it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from pipehelper import _torch
+from pipehelper.batch import map_tensors
+from pipehelper.runtime.here import here
+from pipehelper.runtime.targets import CLASSIFICATION_LOSSES
+
+if TYPE_CHECKING:
+    from pipehelper.runtime.passage import Passage
+
+# By name, so that each covers the function, the method and the operator.
+_LEFT_ALONE = {"grad", "backward", "__set__", "is_set_to", "view_as", "expand_as", "reshape_as"}
+_LEFT_ALONE |= {"_has_compatible_shallow_copy_type"}
+_HOST_INTEGERS = {"_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+_HOST_INTEGERS |= {"tensor_split"}
+_AUGMENTED = {
+    f"__i{op}__" for op in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+}
+_AUTOCAST_LOWERS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+_AUTOCAST_LOWERS |= {"multi_head_attention_forward"}
+_AUTOCAST_LOWERS |= {f"{op}{n}d" for op in ("conv", "conv_transpose") for n in (1, 2, 3)}
+
+
+class _Glue(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling() or (passage := here.passage) is None:
+            return func(*args, **kwargs)
+        if func in CLASSIFICATION_LOSSES:
+            passage.saw_loss(args[1], kwargs)
+        if passage.scout is None:
+            return _call(passage, func, args, kwargs)
+        operands = _tensors((*args, *kwargs.values()))
+        passage.scout.before_call(operands, passage.device)
+        result = _call(passage, func, args, kwargs)
+        passage.scout.after_call(func, operands, result)
+        return result
+
+
+GLUE = _Glue()
+
+
+class Switched:
+    """A block with the mode on or off. Beneath a mode that the model entered it stays on: slower, but right."""
+
+    __slots__ = ("_on", "_was_on")
+
+    def __init__(self, on: bool) -> None:
+        self._on = on
+
+    def __enter__(self) -> None:
+        self._was_on = _switch(self._on)
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_on != self._on:
+            _switch(self._was_on)
+
+
+def _switch(on: bool) -> bool:
+    was_on = _torch.top_function_mode() is GLUE
+    if on and not was_on:
+        _torch.push_function_mode(GLUE)
+    elif was_on and not on:
+        _torch.pop_function_mode()
+    return was_on
+
+
+def _call(passage: Passage, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    if name == "__get__" or name in _LEFT_ALONE:
+        return func(*args, **kwargs)
+    if passage.relay is not None:
+        if name == "to":
+            return _to(passage, args, kwargs)
+        operands = _tensors((*args, *kwargs.values()))
+        written = _written(func, name, args, kwargs)
+        if written is not None:
+            passage.relay.before_write(written)
+        if len(operands) > 1 and len({tensor.device for tensor in operands}) > 1:
+            args, kwargs = _gather(passage, name, operands, written, args, kwargs)
+    if passage.shared.casts and name in _AUTOCAST_LOWERS:
+        args, kwargs = map_tensors(lambda tensor: _lower(passage, tensor), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _gather(
+    passage: Passage, name: str, operands: Sequence[Tensor], written: Tensor | None, args: Any, kwargs: Any
+) -> Any:
+    """The arguments of a call, all on one device."""
+
+    def stays(tensor: Tensor) -> bool:
+        if tensor.is_meta:
+            return True
+        is_scalar = tensor.dim() == 0 and not tensor.requires_grad
+        return tensor.is_cpu and (is_scalar or (name in _HOST_INTEGERS and not tensor.is_floating_point()))
+
+    movable = [tensor for tensor in operands if not stays(tensor)]
+    if not movable:
+        return args, kwargs
+    device = written.device if written is not None else _meeting_place(passage.device, movable)
+    moved = {id(tensor): passage.fetch(tensor, device) for tensor in movable if tensor.device != device}
+    if moved:
+        passage.used_glue()
+    return map_tensors(lambda tensor: moved.get(id(tensor), tensor), (args, kwargs))
+
+
+def _meeting_place(held: torch.device, operands: Sequence[Tensor]) -> torch.device:
+    """The device whose turn it is, unless all that is there is indices: they go to their table."""
+    if any(tensor.device == held and tensor.is_floating_point() for tensor in operands):
+        return held
+    return max(operands, key=lambda t: (isinstance(t, nn.Parameter), t.device == held, not t.is_cpu)).device
+
+
+def _written(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The operand that a call overwrites. The others must come to it."""
+    if name[-1:] == "_" and (name[-2:] != "__" or name == "__setitem__" or name in _AUGMENTED):
+        target = args[:1]
+    elif func is functional.batch_norm:
+        target = args[1:2]
+    elif kwargs:
+        target = args[:1] if kwargs.get("inplace") else (kwargs.get("out"), kwargs.get("running_mean"))
+    else:
+        return None
+    return next(iter(_tensors(target)), None) if name != "requires_grad_" else None
+
+
+def _to(passage: Passage, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """A move that the model asks for itself goes over a link too: `.to` would stall both devices."""
+    tensor = args[0]
+    where = kwargs.get("device", args[1] if len(args) > 1 else None)
+    where = where.device if isinstance(where, Tensor) else where
+    if isinstance(where, torch.device) and where != tensor.device and where in passage.wiring.devices:
+        if not (tensor.is_meta or _torch.in_transform()):
+            tensor = passage.fetch(tensor, where)
+    return tensor.to(*args[1:], **kwargs)
+
+
+def _lower(passage: Passage, tensor: Tensor) -> Tensor:
+    """The step's one low-precision copy of a weight that autocast is about to cast."""
+    kind = tensor.device.type
+    if type(tensor) is nn.Parameter and tensor.dtype == torch.float32 and torch.is_autocast_enabled(kind):
+        return passage.shared.loans.borrow(tensor, tensor.device, torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    """The operands of a torch function, which nests them one list deep."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found

@@ -1,0 +1,72 @@
+"""Weights on another device or in another dtype: made once a step, and shared by all its chunks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipehelper import _torch
+from pipehelper.runtime.gradients import can_bypass_autograd
+from pipehelper.runtime.here import here
+from pipehelper.runtime.links import Links
+
+
+class Loans:
+    """`ready` marks where each device's queue stood when the step began: weights need wait for no more."""
+
+    def __init__(self, links: Links, ready: Mapping[torch.device, torch.Event]) -> None:
+        self._links, self._ready = links, ready
+        self._values: dict[tuple[Tensor, torch.device, torch.dtype], tuple[Tensor, int | None]] = {}
+        self._lock = threading.Lock()
+
+    def value(self, parameter: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """The parameter's value there, with no graph."""
+        if parameter.device == device and parameter.dtype == dtype:
+            return parameter
+        version = _torch.version(parameter)
+        with self._lock:
+            value, lent_at = self._values.get((parameter, device, dtype), (None, version))
+            if value is None or lent_at != version:
+                ready = self._ready.get(parameter.device) if value is None else None
+                with torch.inference_mode(False):  # a later pass of the same step may want to save it
+                    value = self._links.move(parameter.detach(), device, ready).to(dtype)
+                self._values[parameter, device, dtype] = value, version
+            return value
+
+    def borrow(self, parameter: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+        """The same value, with a way back for its gradient."""
+        value = self.value(parameter, device, dtype or parameter.dtype)
+        if value is parameter or not (parameter.requires_grad and torch.is_grad_enabled()):
+            return value
+        return _Borrow.apply(parameter, [value], self)
+
+    def send_home(self, gradient: Tensor, parameter: Tensor) -> Tensor:
+        return self._links.move(gradient, parameter.device)
+
+    def clear(self) -> None:
+        self._values.clear()
+
+
+class _Borrow(torch.autograd.Function):
+    """A node for each use, because one shared by chunks would run in no chunk's turn."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, value: list[Tensor], loans: Loans) -> Tensor:
+        ctx.parameter, ctx.loans = parameter, loans
+        ctx.set_materialize_grads(False)
+        return value[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        parameter, passage = ctx.parameter, here.passage
+        if gradient is None or gradient.device == parameter.device:
+            return gradient, None, None
+        account = None if passage is None else passage.account()
+        if account is not None and gradient.layout is torch.strided and can_bypass_autograd(parameter):
+            account.add(parameter, gradient)  # it travels home once, at the end of the step
+            return None, None, None
+        return ctx.loans.send_home(gradient, parameter), None, None

@@ -1,0 +1,103 @@
+"""What a model does with a chunk, learnt by letting one chunk go through it alone.
+
+The scouting chunk is no rehearsal: its result counts. Only its forward runs early, so a step with a scout
+adds up its gradients in the same order as one without.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipehelper import _torch
+from pipehelper.batch.tree import Path, named_leaves
+from pipehelper.batch.weights import find_labels
+from pipehelper.runtime.randomness import Draws
+from pipehelper.runtime.state import Snapshot
+from pipehelper.runtime.targets import Scoring, TargetTracer
+
+
+@dataclass
+class Survey:
+    """Holds for one kind of call, until somebody changes an attribute of the model."""
+
+    state: Snapshot
+    path: tuple[int, ...] = (0,)  # the stages in the order visited; a model called twice has each twice
+    draws: Draws = field(default_factory=dict)
+    first_use: dict[Path, torch.device] = field(default_factory=dict)  # where to send each leaf of the batch
+    scoring: Scoring = field(default_factory=Scoring)
+    replays: bool = False  # the model has checkpoints of its own
+    auxiliary_loss: str | None = None
+    stateful: bool = False
+
+    @property
+    def contends_for_generators(self) -> bool:
+        return self.replays and any(self.draws.values())
+
+
+class Watch:
+    """Collects the attributes that a chunk changes. It looks at every gate, to catch set-and-restore."""
+
+    def __init__(self, model: nn.Module, layers: Collection[nn.Module]) -> None:
+        self.changed: dict[str, None] = {}  # in the order seen
+        inside = {module for layer in layers for module in layer.modules()}
+        self._all = Snapshot(model.named_modules())
+        self._outer = Snapshot(item for item in model.named_modules() if item[1] not in inside)
+
+    def look(self, everywhere: bool) -> None:
+        """Layers need a look only when a turn ends: until then no other chunk can run them."""
+        self.changed.update(dict.fromkeys((self._all if everywhere else self._outer).changes()))
+
+
+class Scout:
+    """Fills in a survey from the calls that its chunk makes."""
+
+    def __init__(self, survey: Survey, chunk: Any) -> None:
+        self._hooks = _torch.saved_tensor_hooks()  # any others are a checkpoint's
+        self._survey = survey
+        leaves = named_leaves(chunk)
+        self._unused = {id(leaf): (path, leaf) for path, leaf in leaves if isinstance(leaf, Tensor)}
+        self.targets = TargetTracer(leaves, find_labels(chunk))
+        survey.scoring = self.targets.scoring
+
+    def before_call(self, operands: Sequence[Tensor], device: torch.device) -> None:
+        for operand in operands:
+            if id(operand) in self._unused:
+                self._survey.first_use[self._unused.pop(id(operand))[0]] = device
+        if _torch.in_custom_function() or _torch.saved_tensor_hooks() != self._hooks:
+            self._survey.replays = True
+
+    def after_call(self, func: Callable[..., Any], operands: Sequence[Tensor], result: Any) -> None:
+        self.targets.follow(func, operands, result)
+
+    @contextmanager
+    def inside_our_checkpoint(self) -> Iterator[None]:
+        outer, self._hooks = self._hooks, _torch.saved_tensor_hooks()
+        try:
+            yield
+        finally:
+            self._hooks = outer
+
+    def saw_output(self, output: Any) -> None:
+        """Mixtures of experts report a load-balancing loss under this name."""
+        if isinstance(output, Mapping):
+            for name, value in output.items():
+                if str(name).endswith("aux_loss") and isinstance(value, Tensor):
+                    self._survey.auxiliary_loss = name
+
+
+def path_for(visits: Sequence[int], stages: int) -> tuple[int, ...]:
+    """The path to plan for. Stages that one chunk skipped, the next may well visit."""
+    if all(map(int.__lt__, visits, visits[1:])):
+        return tuple(range(stages))
+    return tuple(visits[: longest_path(stages)])
+
+
+def longest_path(stages: int) -> int:
+    """A loop that calls the model more often than this goes on without turns."""
+    return 8 * stages

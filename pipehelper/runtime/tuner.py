@@ -1,0 +1,64 @@
+"""The `auto` schedule: ordered by estimated costs at first, and by measured ones from the third step on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pipehelper import schedules
+from pipehelper.runtime.clock import Reading
+from pipehelper.schedules import Costs, Kind, Schedule
+
+MEASURED_STEPS = 2
+_MOST_SCHEDULES = 32
+
+
+class Tuner:
+    """Orders the work along one path."""
+
+    def __init__(self, placement: tuple[int, ...], in_flight: Sequence[int]) -> None:
+        self.placement = placement
+        self.costs = Costs.per_device(placement)
+        self._in_flight = list(in_flight[: max(placement) + 1])
+        self._steps = 0
+        self._readings: list[Reading] = []
+        self._schedules: dict[int, Schedule] = {}
+
+    @property
+    def is_measuring(self) -> bool:
+        return self._steps < MEASURED_STEPS and len(set(self.placement)) > 1
+
+    def schedule(self, chunks: int) -> Schedule:
+        if chunks not in self._schedules:
+            if len(self._schedules) >= _MOST_SCHEDULES:
+                self._schedules.clear()
+            if len(set(self.placement)) == 1:
+                self._schedules[chunks] = schedules.build("sequential", self.placement, chunks)
+            else:
+                self._schedules[chunks] = schedules.auto(self.placement, chunks, self.costs, self._in_flight)
+        return self._schedules[chunks]
+
+    def learn(self, readings: Sequence[Reading]) -> None:
+        self._readings += readings
+        self._steps += 1
+        if not self.is_measuring:
+            self.costs = _costs(self._readings, len(self.placement))
+            self._readings = []
+            self._schedules.clear()
+
+
+def _costs(readings: Sequence[Reading], stages: int) -> Costs:
+    samples: defaultdict[tuple[int, Kind], list[float]] = defaultdict(list)
+    for reading in readings:
+        samples[reading.turn.stage, reading.turn.kind].append(reading.seconds())
+
+    def typical(stage: int, kind: Kind) -> float:
+        # The lower quartile: warming up and waiting for the interpreter only ever add time.
+        times = sorted(samples[stage, kind])
+        return times[len(times) // 4] if times else 0.0
+
+    return Costs(
+        forward=[typical(stage, Kind.FORWARD) for stage in range(stages)],
+        input=[typical(stage, Kind.INPUT) or typical(stage, Kind.BACKWARD) for stage in range(stages)],
+        weight=[typical(stage, Kind.WEIGHT) for stage in range(stages)],
+    )

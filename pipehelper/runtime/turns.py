@@ -1,0 +1,197 @@
+"""Turn-taking: each worker serves the turns of its order one at a time, whichever threads bring them.
+
+A turn is held from the moment it heads its worker's order until it is given up. Striking turns out of a
+valid order cannot deadlock it, so a chunk that skips a stage simply gives up turns that it never held.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from pipehelper.runtime.workers import Crew
+from pipehelper.schedules import Schedule, Turn
+
+
+class Cancelled(BaseException):
+    """Unwinds a chunk whose step has failed elsewhere. `except Exception` in a model does not catch it."""
+
+
+class Outcome(NamedTuple):
+    """What a job leaves behind: the turns it gives up, and perhaps a job to start at a later turn."""
+
+    over: Sequence[Turn]
+    then: tuple[Turn, Job] | None = None
+
+
+Job = Callable[[], Outcome]
+
+
+class Turnstile:
+    """Runs one schedule once.
+
+    A job gets a thread only when its first turn is due, so threads track the chunks on the move, not the
+    chunks there are. At most `seats` jobs are under way, unless all of them wait for one that is not.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        crew: Crew,
+        seats: int,
+        names: Sequence[str],
+        under_way: Callable[[], list[str]],
+    ) -> None:
+        self.cancelled = False
+        self._crew, self._seats, self._names = crew, seats, names
+        self._describe_jobs = under_way
+        self._placement = schedule.placement
+        self._orders = [deque(order) for order in schedule.orders]
+        self._lock = threading.Lock()
+        self._over: set[Turn] = set()  # given up ahead of their time
+        self._jobs: dict[Turn, Job] = {}
+        self._due: deque[Job] = deque()
+        self._waiting: dict[Turn, threading.Lock] = {}
+        self._free_seats: list[int] = []
+        self._under_way = 0
+        self._progress = 0
+        self._error: BaseException | None = None
+        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def run(self, jobs: Mapping[Turn, Job], over: Iterable[Turn], timeout: float | None) -> None:
+        """Start each job at its turn. Returns, or raises the first error, once all have stopped."""
+        self._crew.interrupt = self.cancel
+        try:
+            with self._lock:
+                self._jobs.update(jobs)
+                self._over.update(over)
+                for worker in range(len(self._orders)):
+                    self._advance(worker)
+                self._dispatch()
+            self._wait(timeout)
+        except BaseException:  # Ctrl-C takes the same way out as an error
+            self.cancel()
+            self._crew.drain(timeout)
+            raise
+        finally:
+            self._crew.interrupt = self._error = None
+
+    def forget_jobs(self) -> None:
+        """Drop every reference to the step, which refers to this turnstile in turn."""
+        self._jobs.clear()
+        self._due.clear()
+        self._describe_jobs = list
+
+    def switch(self, over: Sequence[Turn], turn: Turn) -> None:
+        """Give up the turns `over`, and block until `turn` is held."""
+        with self._lock:
+            if self.cancelled:
+                raise Cancelled
+            self._give_up(over)
+            bell = None
+            if self._orders[self._placement[turn.stage]][0] != turn:
+                bell = self._waiting[turn] = threading.Lock()
+                bell.acquire()
+            self._dispatch()
+        if bell is not None:
+            bell.acquire()
+            if self.cancelled:
+                raise Cancelled
+
+    def ask_caller(self, errand: Callable[[], None]) -> None:
+        """Have the thread that waits in `run` do something."""
+        self._errands.put(errand)
+
+    def cancel(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            self._cancel(error or RuntimeError("The pipeline was closed during a step."))
+
+    def _wait(self, timeout: float | None) -> None:
+        seen = self._progress
+        while True:
+            try:
+                errand = self._errands.get(timeout=timeout)
+            except Empty:
+                if seen == self._progress:
+                    raise TimeoutError(f"No turn has ended for {timeout:g} s.\n{self._report()}") from None
+                seen = self._progress
+                continue
+            if errand is None:
+                break
+            errand()
+        if self._error is not None:
+            raise self._error
+
+    def _work(self, seat: int, job: Job) -> None:
+        try:
+            over, then = job()
+            with self._lock:
+                self._under_way -= 1
+                self._free_seats.append(seat)  # first in line, so a chunk's backward stays on this thread
+                if self.cancelled:
+                    return
+                self._give_up(over)
+                if then is not None:
+                    self._submit(*then)
+                self._dispatch()
+        except BaseException as error:
+            self.cancel(error)
+
+    # The rest runs under the lock.
+
+    def _submit(self, turn: Turn, job: Job) -> None:
+        if self._orders[self._placement[turn.stage]][0] == turn:
+            self._due.appendleft(job)
+        else:
+            self._jobs[turn] = job
+
+    def _give_up(self, turns: Sequence[Turn]) -> None:
+        self._progress += 1
+        self._over.update(turns)
+        for turn in turns:
+            worker = self._placement[turn.stage]
+            if (order := self._orders[worker]) and order[0] == turn:
+                self._advance(worker)
+
+    def _advance(self, worker: int) -> None:
+        order = self._orders[worker]
+        while order and order[0] in self._over:
+            self._over.remove(order.popleft())
+        if not order:
+            return
+        if (bell := self._waiting.pop(order[0], None)) is not None:
+            bell.release()
+        elif (job := self._jobs.pop(order[0], None)) is not None:
+            self._due.append(job)
+
+    def _dispatch(self) -> None:
+        while self._due and (self._under_way < self._seats or self._under_way == len(self._waiting)):
+            seat = self._free_seats.pop() if self._free_seats else self._under_way
+            self._under_way += 1
+            self._crew.post(seat, partial(self._work, seat, self._due.popleft()))
+        if self._under_way > len(self._waiting):
+            return
+        if any(self._orders):
+            self._cancel(RuntimeError(f"Deadlock; this is a bug in pipehelper.\n{self._report()}"))
+        else:
+            self._errands.put(None)
+
+    def _cancel(self, error: BaseException) -> None:
+        if self.cancelled:
+            return
+        self.cancelled, self._error = True, error
+        while self._waiting:
+            self._waiting.popitem()[1].release()
+        self._errands.put(None)
+
+    def _report(self) -> str:
+        lines = []
+        for worker, order in enumerate(self._orders):
+            waiting = [str(turn) for turn in list(self._waiting) if self._placement[turn.stage] == worker]
+            state = f"is given to turn {order[0]} (chunk {order[0].chunk})" if order else "has finished"
+            lines.append(f"{self._names[worker]} {state}; waiting for it: {', '.join(waiting) or 'nobody'}")
+        return "\n".join([*lines, *(f"Under way: {job}" for job in self._describe_jobs())])

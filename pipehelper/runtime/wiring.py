@@ -1,0 +1,107 @@
+"""Fitting a placed model with gates. The model owns them, so a copy or a pickle of it works on its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from pipehelper import _torch
+from pipehelper.placement import Plan
+from pipehelper.runtime import forwards, randomness
+from pipehelper.runtime.batch_norm import BatchNormForward, is_plain_batch_norm
+from pipehelper.runtime.gates import Door, Gate
+from pipehelper.runtime.linear import LinearForward, is_plain_linear
+from pipehelper.runtime.links import Links
+
+
+class Wiring:
+    """What all the gates of one model share."""
+
+    def __init__(self, model: nn.Module, plan: Plan, links: Links) -> None:
+        self.links = links
+        self.stage_devices = [stage.device for stage in plan.stages]
+        self.devices = frozenset(self.stage_devices)
+        self.generators = randomness.generators_of(self.devices)
+        self.is_spread = len(self.devices) > 1
+        self.moves = self.devices != {randomness.CPU}
+        self.is_needed_directly = self.moves or bool(plan.recomputed)
+        self.direct_draws: randomness.Draws = {}
+        self.gates: list[Gate] = []
+        self._linears: list[tuple[LinearForward, int | None]] = []
+
+        forwards.remove_all(model)
+        self._fit_weighted_modules(model, plan)
+        self._fit_gates(model, plan)
+        self.door = self._fit_doors(model)
+        self._sentinels = list(
+            {gate.device: gate for gate in self.gates if gate.weights_on is not None}.values()
+        )
+
+    def is_in_place(self) -> bool:
+        return all(gate.is_in_place() for gate in self._sentinels)
+
+    def notice_compiled_layers(self) -> None:
+        for gate in self.gates:
+            gate.stay_in_front()
+
+    def linear_weights(self) -> dict[Tensor, int | None]:
+        """The weights of plain linear layers, each with its worker, or None if it has several owners."""
+        weights: dict[Tensor, int | None] = {}
+        for linear, worker in self._linears:
+            weight = _torch.own_parameters(linear.module).get("weight") if linear.module is not None else None
+            if weight is not None:
+                weights[weight] = worker
+        return weights
+
+    def _fit_weighted_modules(self, model: nn.Module, plan: Plan) -> None:
+        owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        for stage in plan.stages:
+            for name in (*stage.layers, *stage.others):
+                for module in model.get_submodule(name).modules():
+                    if is_plain_batch_norm(module):
+                        BatchNormForward(module)
+                    elif is_plain_linear(module):
+                        tied = owners[_torch.own_parameters(module).get("weight")] > 1  # type: ignore[index]
+                        self._linears.append((LinearForward(module), None if tied else stage.worker))
+
+    def _fit_gates(self, model: nn.Module, plan: Plan) -> None:
+        places: dict[nn.Module, tuple[str, torch.device, list[int]]] = {}
+        for index, stage in enumerate(plan.stages):
+            for name in (*stage.layers, *stage.others):
+                _, _, stages = places.setdefault(model.get_submodule(name), (name, stage.device, []))
+                if name in stage.layers or not stage.layers:  # a stage that is all head needs a way in
+                    stages.append(index)
+        for module, (name, device, stages) in places.items():
+            gate = Gate(module, self, device, name, tuple(stages[:1] if len(set(stages)) == 1 else stages))
+            gate.recomputed = name in plan.recomputed
+            gate.has_uncast_weights = any(map(_has_uncast_weights, module.modules()))
+            self.gates.append(gate)
+        self.notice_compiled_layers()
+
+    def _fit_doors(self, model: nn.Module) -> Door:
+        doors = {"": Door(model, self, self.stage_devices[0])}
+        for gate in self.gates:
+            name = gate.name
+            while gate.stages and (name := name.rpartition(".")[0]) not in doors:
+                doors[name] = Door(model.get_submodule(name), self, gate.device)
+        return doors[""]
+
+
+def open_links(plan: Plan) -> Links:
+    """Open and check the links that every step will use, before there is anything to corrupt."""
+    links, devices = Links(), [stage.device for stage in plan.stages]
+    for source, target in pairwise([*devices, devices[0]]):
+        if source != target:
+            links.between(source, target)
+            links.between(target, source)
+    return links
+
+
+def _has_uncast_weights(module: nn.Module) -> bool:
+    """Whether autocast would cast a matrix of this module for every chunk, were the glue mode off."""
+    if isinstance(module, nn.Embedding) or isinstance(vars(module).get("forward"), LinearForward):
+        return False
+    return any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
