@@ -155,11 +155,16 @@ def _table(results: list[_Result]) -> str:
 
 
 def _draw(timeline: Timeline, width: int | None) -> None:
-    console, width = Console(), width and min(width, 10_000)
-    if console.no_color or console.color_system is None:
-        print(chart.draw(timeline, width))
-        return
-    coloured = chart.draw(
-        timeline, width, lambda text, ink, back: Style(color=ink, bgcolor=back).render(text)
-    )
-    console.print(Text.from_ansi(coloured), soft_wrap=True)  # rich fits the colours to the terminal
+    console = Console()
+    plain = console.no_color or console.color_system is None
+    drawing = chart.draw(timeline, width and min(width, 10_000), None if plain else _paint)
+    if console.options.ascii_only:
+        drawing = drawing.translate(chart.ASCII)
+    if plain:
+        print(drawing)
+    else:
+        console.print(Text.from_ansi(drawing), soft_wrap=True)  # rich fits the colours to the terminal
+
+
+def _paint(text: str, ink: str, background: str) -> str:
+    return Style(color=ink, bgcolor=background).render(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import shutil
 import statistics
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ Paint = Callable[[str, str, str], str]
 """Gives text an ink and a background colour."""
 
 _SHADES = "·░▒▓█"
+ASCII = str.maketrans(f"{_SHADES}─╵", ".:+*#-|")
+"""Translates a drawing for a terminal without Unicode."""
 
 
 def draw(timeline: Timeline, width: int | None = None, paint: Paint | None = None) -> str:
@@ -59,11 +62,12 @@ def _columns(timeline: Timeline, room: int) -> tuple[int, bool]:
     lengths = [span.end - span.start for span in timeline.spans if span.end > span.start]
     if not lengths:
         return 1, False
-    beats = timeline.makespan / min(lengths)
-    if beats > room or timeline.unit:
-        return room, timeline.makespan / statistics.median(lengths) <= room
-    # A whole number of columns for the shortest turn keeps equal turns equally wide.
-    return round(beats * min(4, room // beats)), True
+    shortest = min(lengths)
+    beats = timeline.makespan / shortest
+    if beats <= room and all(math.isclose(length / shortest, round(length / shortest)) for length in lengths):
+        return round(beats * min(4, room // beats)), True  # whole columns keep equal turns equally wide
+    typical = timeline.makespan / statistics.median(lengths)
+    return round(min(room, 6 * typical)), typical <= room
 
 
 def _turns(row: Sequence[Span], origin: float, step: float, columns: int, paint: Paint | None) -> str:

@@ -42,7 +42,7 @@ class Costs:
     def __post_init__(self) -> None:
         for field in fields(self):
             given = getattr(self, field.name)
-            if isinstance(given, Sequence) and not isinstance(given, str):
+            if isinstance(given, Sequence) and not isinstance(given, str | bytes):
                 object.__setattr__(self, field.name, tuple(_amount(field.name, one) for one in given))
             else:
                 object.__setattr__(self, field.name, _amount(field.name, given))

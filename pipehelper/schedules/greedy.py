@@ -45,8 +45,10 @@ class Game:
         # Per lane: when the input of each turn arrives, as far as is known, and how many turns are taken.
         self._arrivals: list[list[float]] = [[0.0] * chunks, *([] for _ in self._durations[1:])]
         self._taken = [0] * len(self._durations)
-        # Per device: the lanes with a turn on its way, when it falls free, and what it has run.
+        # Per device: the lanes with a turn on its way, a heap of the weight gradients that it has put off,
+        # when it falls free, and what it has run.
         self._open: list[list[int]] = [[0] if 0 in own else [] for own in hosted]
+        self._owed: list[list[tuple[float, int]]] = [[] for _ in hosted]
         self._clocks = [0.0] * len(hosted)
         self._orders: list[list[int]] = [[] for _ in hosted]
         # A device full of half-finished chunks would deadlock. So one share stays reserved for the oldest
@@ -85,7 +87,7 @@ class Game:
     def _choose(self, device: int) -> tuple[float, int, int] | None:
         """Return the start, device and lane of the turn that the device would take next."""
         windows, ranks, pace, _, eager = self._policy
-        lanes, now, taken = self._open[device], self._clocks[device], self._taken
+        lanes, owed, now, taken = self._open[device], self._owed[device], self._clocks[device], self._taken
         if len(lanes) > 1:
             lanes.sort(key=lambda lane: ranks[lane] + pace * taken[lane])
         best, best_start = None, math.inf
@@ -101,12 +103,13 @@ class Game:
                 if share > self._spare[device] and chunk > taken[self._exits[device]]:
                     continue
                 if share > self._room[device]:
-                    lane = next((other for other in lanes if other % 3 == WEIGHT), -1) if eager else -1
-                    if lane < 0 or start > now + self._durations[lane]:
+                    if not (eager and owed and start <= now + self._durations[owed[0][1]]):
                         continue
-                    start = now
+                    lane, start = owed[0][1], now
             if start + self._leads[lane] < best_start:
                 best, best_start = lane, start
+        if owed and now + self._leads[owed[0][1]] < best_start:
+            return now, device, owed[0][1]
         return None if best is None else (best_start, device, best)
 
     def _take(self, start: float, device: int, lane: int) -> int:
@@ -115,17 +118,22 @@ class Game:
         self._orders[device].append(lane)
         self._clocks[device] = end = start + self._durations[lane]
         self._taken[lane] += 1
+        if kind == WEIGHT:
+            heapq.heappop(self._owed[device])
+            self._room[device] += stages.share[stage]
+            return device
         if chunk + 1 == len(self._arrivals[lane]):
             self._open[device].remove(lane)
         if kind == FORWARD:
             self._hold(device, lane, chunk, stages.share[stage])
             onward = lane + 3 if lane + 3 < len(self._taken) else lane + INPUT
             return self._send(onward, end + stages.transfer[stage])
-        if kind == INPUT and stages.weight[stage]:
-            self._send(lane + 1, end)
+        if stages.weight[stage]:
+            rank = self._policy.ranks[lane + 1] + self._policy.pace * chunk
+            heapq.heappush(self._owed[device], (rank, lane + 1))
         else:
             self._room[device] += stages.share[stage]
-        return self._send(lane - 3, end + stages.transfer[stage - 1]) if kind == INPUT and stage else device
+        return self._send(lane - 3, end + stages.transfer[stage - 1]) if stage else device
 
     def _hold(self, device: int, lane: int, chunk: int, share: float) -> None:
         self._room[device] -= share

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Sequence
 
 from . import patterns
-from .costs import ROUNDING, Costs, Stages
+from .costs import Costs, Stages
 from .schedule import MAX_STAGES, B, F, Kind, Schedule, check_count, check_size, stages_by_device
-from .search import lower_bound, search
+from .search import search
 
 NAMES = ("sequential", "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "v-half")
 """The names that `build` knows."""
@@ -102,25 +102,15 @@ def _build(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
 
 
 def _searched(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
-    """Order the work as if all devices were equally loaded, spending more memory only where it pays."""
+    """Order the work as if all devices were equally loaded."""
     devices, hosted = len(set(placement)), stages_by_device(placement)
-    lean: list[float] = [min(chunks, devices // 2 + 1 if name == "v-half" else devices)] * len(hosted)
-    if name == "1f1b":
-        # With no weight gradients to fill the gaps, stages that share a device may need one share more.
-        costs, ample, worth = (
-            Costs.per_device(placement, 1, 2, 0),
-            [min(chunks, devices + 1)] * len(hosted),
-            0.98,
-        )
-    else:
-        costs, ample, worth = None, list(lean), 1 - ROUNDING
-        for depth, device in enumerate(placement[:devices]):
-            if hosted[device] == [depth, 2 * devices - 1 - depth]:
-                # On a V's way up the gradient is back soon, so a short step need not keep every chunk there.
-                lean[device] = min(lean[device], (chunks + 1 + depth) / 2)
-    stages = Stages.of(placement, costs)
-    game = search(stages, chunks, lean, _EFFORT)
-    if name != "v-half" and ample != lean and lower_bound(stages, chunks) < worth * game.makespan:
-        roomier = search(stages, chunks, ample, _EFFORT)
-        game = roomier if roomier.makespan < worth * game.makespan else game
-    return game.schedule()
+    stages = Stages.of(placement, Costs.per_device(placement, 1, 2, 0) if name == "1f1b" else None)
+    limits: list[float] = [min(chunks, devices // 2 + 1 if name == "v-half" else devices)] * len(hosted)
+    # On a V's way up the gradient is back soon, so a short step need not keep every chunk there.
+    lean = list(limits)
+    for depth, device in enumerate(placement[:devices]):
+        if hosted[device] == [depth, 2 * devices - 1 - depth]:
+            lean[device] = min(lean[device], (chunks + 1 + depth) / 2)
+    budgets = [lean] if name == "v-half" or lean == limits else [lean, limits]
+    games = (search(stages, chunks, budget, _EFFORT) for budget in budgets)
+    return min(games, key=lambda game: game.makespan).schedule()

@@ -68,9 +68,9 @@ def _key(timeline: Timeline, right: float) -> Iterator[str]:
     used = {span.turn.kind for span in timeline.spans}
     entries = [(COLOURS[kind][0], word) for kind, word in WORDS.items() if kind in used]
     if any(len(visits(row)) > 1 for row in timeline.rows):
-        entries.append((_GRID, "pale: next stage"))
+        entries.append((COLOURS[timeline.spans[0].turn.kind][1], "pale: next stage"))
     for colour, word in reversed(entries):
-        right -= 16 + 0.88 * _LETTER * len(word)
+        right -= 16 + 0.92 * _LETTER * len(word)
         yield _box(right, 20, 11, 11, colour, 2) + _text(right + 16, 30, word, _MUTED)
         right -= 14
 

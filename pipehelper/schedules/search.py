@@ -100,13 +100,12 @@ def _policies(stages: Stages, limits: Sequence[float], tried: dict[Policy, Game]
 
 
 def _rankings(stages: Stages) -> dict[str, tuple[tuple[float, ...], float]]:
-    """Return the ranks and the pace of each way to rank turns. Weight gradients always come last."""
+    """Return the ranks and pace of each ranking. Weight gradients compete only among themselves."""
     count = len(stages.placement)
-    last = 1e9
 
     def lanes(forward: range, gradient: range, weight: range) -> tuple[float, ...]:
         triples = zip(forward, gradient, weight, strict=True)
-        return tuple(rank for f, i, w in triples for rank in (f, i + 0.1, last + w))
+        return tuple(rank for f, i, w in triples for rank in (f, i + 0.1, w))  # a forward wins a tie
 
     up, down = range(count), range(count - 1, -1, -1)
     then_up, then_down = range(count, 2 * count), range(2 * count - 1, count - 1, -1)

@@ -66,10 +66,11 @@ class Event(NamedTuple):
 
 
 class _Message(NamedTuple):
-    """Sorts by when it is needed, gradients first. Every rank handles its messages in this one order."""
+    """Every rank handles its messages in their sort order: by time, gradients first, then furthest along."""
 
     time: float
     is_activation: bool
+    to_go: int  # falls along the message's way
     turn: Turn
     sender: int
     receiver: int
@@ -152,10 +153,11 @@ class Traffic:
             for turn, device, start, _ in row:
                 source = turn.stage - 1 if turn.kind == F else turn.stage + 1
                 if turn.kind != W and 0 <= source < len(placement) and placement[source] != device:
-                    yield _Message(start, turn.kind == F, turn, placement[source], device)
+                    to_go = -turn.stage if turn.kind == F else turn.stage
+                    yield _Message(start, turn.kind == F, to_go, turn, placement[source], device)
 
     def _transfer(self, message: _Message, rank: int, sends: dict[tuple[float, int], bool]) -> Event:
-        time, is_activation, turn, sender, receiver = message
+        time, is_activation, _, turn, sender, receiver = message
         distance = (receiver - sender) * self._ranks_per_device
         implied = receiver - sender == (1 if is_activation else -1)
         if sender == rank // self._ranks_per_device:
