@@ -220,3 +220,13 @@ def quiet_fake_tensors() -> Iterator[None]:
 def swap_contents(one: Tensor, other: Tensor) -> None:
     """`torch.utils.swap_tensors` for plain tensors: each keeps its class, attributes and weak references."""
     torch._C._swap_tensor_impl(one, other)
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether the module's buffer of this name is in its `state_dict`."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """In a backward pass: call this when it has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
