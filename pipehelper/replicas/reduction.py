@@ -1,0 +1,102 @@
+"""The averaging of one step's gradients, begun while the step still runs.
+
+A worker's buckets are copied in its last turn, and sent as soon as all buckets before them have been: ranks
+must issue collectives in one order, whichever of their threads is first.
+
+Nothing stops an earlier stage from adding to a gradient that has been copied. So each copy remembers its
+source's version. What has changed by the end, on any replica, is sent again, and from then on waits.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from pipehelper import _torch
+from pipehelper.replicas.buckets import Bucket, Layout, Message, average_sparse
+from pipehelper.replicas.channel import Channel
+
+Parts = Callable[[Tensor], Sequence[Tensor]]
+
+# The forms of a gradient, such that their sum has the largest. Between the two: a number of sparse dimensions.
+_ABSENT, _DENSE = 0, 1 << 10
+
+
+class Reduction:
+    def __init__(self, channel: Channel, layout: Layout) -> None:
+        self._channel, self._layout = channel, layout
+        self._messages: list[Message | None] = [None] * len(layout.early)
+        self._sent = 0
+        self._copied: dict[Tensor, tuple[Tensor | None, int | None]] = {}
+        self._lock = threading.Lock()
+
+    def worker_done(self, parts: Parts, worker: int) -> None:
+        """Called on the worker's thread. `parts(parameter)` add up to its gradient so far."""
+        for index, bucket in enumerate(self._layout.early):
+            if bucket.worker == worker and self._messages[index] is None:
+                self._post(index, self._copy(bucket, parts))
+
+    def send_rest(self, failed: bool) -> None:
+        """Send the early buckets whose workers never reported. After a failure, only their sizes matter."""
+        for index, bucket in enumerate(self._layout.early):
+            if self._messages[index] is None:
+                self._post(index, self._copy(bucket, lambda p: [] if failed or p.grad is None else [p.grad]))
+
+    def report(self) -> list[int]:
+        """For each parameter its gradient's form, and then for each whether it remains to be sent."""
+        parameters = self._layout.parameters
+        return [_form(p.grad) for p in parameters] + [not self._is_copied(p) for p in parameters]
+
+    def conclude(self, report: Sequence[int]) -> None:
+        """Leave the means in `.grad`, given the largest of each entry of the replicas' reports."""
+        channel, parameters = self._channel, self._layout.parameters
+        forms = dict(zip(parameters, report, strict=False))
+        late = [p for p, unsent in zip(parameters, report[len(parameters) :], strict=True) if unsent]
+        dense = {parameter for parameter, form in forms.items() if form == _DENSE}
+        last = [
+            Message(channel, bucket, [parameter.grad for parameter in bucket.parameters])
+            for bucket in self._layout.buckets(parameter for parameter in late if parameter in dense)
+        ]
+        for message in last:
+            message.send()
+        for message in filter(None, self._messages):
+            message.deliver(dense.difference(late))
+        for message in last:
+            message.deliver(dense)
+        for parameter, form in forms.items():
+            if _ABSENT < form < _DENSE:
+                average_sparse(channel, parameter, form)
+        self._layout.postpone(late)
+
+    def _copy(self, bucket: Bucket, parts: Parts) -> Message:
+        gradients = []
+        for parameter in bucket.parameters:
+            gradient, *more = parts(parameter) or [None]
+            if more or (gradient is not None and (gradient.is_sparse or gradient.device != parameter.device)):
+                gradient = None  # left for the end
+            else:  # the version is read first, so that a write during the copy shows
+                self._copied[parameter] = gradient, None if gradient is None else _torch.version(gradient)
+            gradients.append(gradient)
+        return Message(self._channel, bucket, gradients)
+
+    def _post(self, index: int, message: Message) -> None:
+        with self._lock:
+            self._messages[index] = self._messages[index] or message
+            while self._sent < len(self._messages) and (due := self._messages[self._sent]) is not None:
+                due.send()
+                self._sent += 1
+
+    def _is_copied(self, parameter: Tensor) -> bool:
+        if parameter not in self._copied:
+            return False
+        source, version = self._copied[parameter]
+        return parameter.grad is source and (source is None or _torch.version(source) == version)
+
+
+def _form(gradient: Tensor | None) -> int:
+    if gradient is None:
+        return _ABSENT
+    return gradient.sparse_dim() if gradient.layout is torch.sparse_coo else _DENSE
