@@ -83,7 +83,7 @@ def _users(model: nn.Module, plan: Plan) -> Mapping[Tensor, list[int]]:
 
 
 class Message:
-    """A copy of a bucket's gradients, on its way to becoming their mean. A missing gradient counts as zero."""
+    """A copy of a bucket's gradients, on its way to becoming their mean. A missing one counts as zero."""
 
     @torch.no_grad()
     def __init__(self, channel: Channel, bucket: Bucket, gradients: Sequence[Tensor | None]) -> None:
@@ -128,7 +128,7 @@ class Message:
 
 @torch.no_grad()
 def average_sparse(channel: Channel, parameter: Tensor, sparse_dims: int) -> None:
-    """Average a gradient that is sparse wherever there is one. NCCL cannot sum those, so gather the entries."""
+    """Average a gradient that is nowhere dense. NCCL cannot sum sparse tensors, so gather the entries."""
     own = None if parameter.grad is None else parameter.grad.coalesce()
     counts = [int(count) for (count,) in channel.compare([0 if own is None else len(own.values())])]
     room = max(1, *counts)

@@ -21,7 +21,7 @@ from pipehelper.replicas.channel import Channel
 
 Parts = Callable[[Tensor], Sequence[Tensor]]
 
-# The forms of a gradient, such that their sum has the largest. Between the two: a number of sparse dimensions.
+# The forms of a gradient: a sum has the largest of its terms'. Between the two is a number of sparse dims.
 _ABSENT, _DENSE = 0, 1 << 10
 
 

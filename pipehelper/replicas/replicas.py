@@ -122,7 +122,7 @@ class Replicas:
         return self._channel.sum(loss)
 
     def average_after_backward(self, output: Any) -> None:
-        """Have a backward pass through `output` end by averaging `.grad`, as under DistributedDataParallel."""
+        """Have a backward pass through `output` end by averaging `.grad`, as under DDP."""
 
         def average() -> None:
             with self._calling(trains=True, averages=True):
@@ -141,7 +141,7 @@ class Replicas:
     def _calling(self, trains: bool, averages: bool, normalizer: float | None = None) -> Iterator[None]:
         if self._channel.is_broken:
             raise RuntimeError(
-                "This replica has lost touch with the others. Start all of them again from the last checkpoint."
+                "This replica has lost touch with the others. Start them all again from a checkpoint."
             )
         self._call = _Call(False, 0.0, trains, averages, normalizer or 0.0, 0)
         try:
@@ -199,6 +199,6 @@ def _check_agreement(calls: list[_Call]) -> None:
 
 def _failure_of(rank: int) -> RuntimeError:
     return RuntimeError(
-        f"This step failed on replica {rank}, whose own error says why. Before trying again, call zero_grad() "
+        f"This step failed on replica {rank}, whose own error says why. Before a retry, call zero_grad() "
         "on all replicas."
     )
