@@ -1,18 +1,18 @@
 """Time splitting and joining 100 tensors against the bare torch calls, and scheduling against its length.
 
-    python benchmarks/split_join.py [--repeats 31]
+    python -m benchmarks.split_join [--rounds 31]
 
 Each figure is the median ratio of alternating runs, in CPU time on one thread, with its quartiles.
 """
 
 import argparse
 import gc
-import statistics
 import time
 
 import torch
 from torch import nn
 
+from benchmarks.speed.timing import alternate, ratio, spread
 from pipehelper import PipelineHelper
 from pipehelper.batch import cut, join
 
@@ -20,18 +20,8 @@ LEAVES, ROWS, CHUNKS = 100, 32, 8
 TARGET = 1.5
 
 
-def seconds(work):
-    start = time.process_time()
-    for _ in range(5):
-        work()
-    return (time.process_time() - start) / 5
-
-
-def compare(ours, bare, repeats):
-    """The bare calls' median time, and the quartiles of our time over theirs."""
-    ours(), bare()
-    pairs = [(seconds(ours), seconds(bare)) for _ in range(repeats)]
-    return statistics.median(b for _, b in pairs), statistics.quantiles([a / b for a, b in pairs], n=4)
+def cpu_seconds(runs, rounds):
+    return alternate(runs, rounds, warmup=1, repeat=5, clock=time.process_time)
 
 
 def contests(shape, nested):
@@ -61,8 +51,8 @@ def contests(shape, nested):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=31, help="pairs of runs for each figure, at least 2")
-    repeats = max(2, parser.parse_args().repeats)
+    parser.add_argument("--rounds", type=int, default=31, help="pairs of runs for each figure")
+    rounds = max(1, parser.parse_args().rounds)
     torch.set_num_threads(1)
     gc.disable()  # As timeit does: a collection would land on either side by chance.
 
@@ -71,21 +61,25 @@ def main():
     for nested in (False, True):
         for shape in [(8,), (16, 64)]:
             for name, (ours, bare) in contests(shape, nested).items():
-                base, (low, ratio, high) = compare(ours, bare, repeats)
+                seconds = cpu_seconds({"ours": ours, "bare": bare}, rounds)
+                base, cost = spread(seconds["bare"]).median, ratio(seconds["ours"], seconds["bare"])
+                verdict = "  missed" if cost.median > TARGET else ""
                 print(
                     f"{'50 dicts' if nested else 'one dict':<12}{list(shape)!s:<11}{name:<22}"
-                    f"{base * 1e6:>7.0f} us   {ratio:.2f} ({low:.2f}-{high:.2f})"
-                    + "  missed"
-                    * (ratio > TARGET)
+                    f"{base * 1e6:>7.0f} us   {cost:.2f}{verdict}"
                 )
 
     layers = [nn.Identity() for _ in range(8)]
     for index, layer in enumerate(layers):
         layer._mp_gpu = f"cuda:{index}"
     print("\nschedule_work_items, 8 stages")
-    for count in (100, 1000, 10_000):
-        spent = seconds(lambda count=count: list(PipelineHelper.schedule_work_items(layers, range(count))))
-        print(f"{count:>7} chunks: {spent / (count * len(layers)) * 1e6:.2f} us an item")
+    runs = {
+        str(count): lambda count=count: list(PipelineHelper.schedule_work_items(layers, range(count)))
+        for count in (100, 1000, 10_000)
+    }
+    for count, seconds in cpu_seconds(runs, min(rounds, 5)).items():
+        each = spread(1e6 * total / (int(count) * len(layers)) for total in seconds)
+        print(f"{count:>7} chunks: {each:.2f} us an item")
 
 
 if __name__ == "__main__":

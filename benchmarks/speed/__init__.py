@@ -1,0 +1,1 @@
+"""The speed harness. `python -m benchmarks.speed --help` lists its commands."""
