@@ -230,3 +230,22 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """In a backward pass: call this when it has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Traced graphs
+
+
+def operator_arguments(target: object) -> Sequence[Any]:
+    """The declared arguments of an operator, each with a `name`, `default_value` and `alias_info`."""
+    return target._schema.arguments if isinstance(target, torch._ops.OpOverload) else ()
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for views of one tensor, also where that has no memory."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_tracing_error(error: BaseException) -> bool:
+    """Whether the tracer gave up, as opposed to the traced code being wrong."""
+    origins = ("torch.fx", "torch._subclasses", "torch._dynamo", "torch._export", "torch.export")
+    return type(error).__module__.startswith(origins) or "tensor subclasses" in str(error)
