@@ -249,3 +249,8 @@ def is_tracing_error(error: BaseException) -> bool:
     """Whether the tracer gave up, as opposed to the traced code being wrong."""
     origins = ("torch.fx", "torch._subclasses", "torch._dynamo", "torch._export", "torch.export")
     return type(error).__module__.startswith(origins) or "tensor subclasses" in str(error)
+
+
+def fake_sibling(fake: Any, meta: Tensor) -> Tensor:
+    """A fake tensor of the same mode and device as `fake`, with the shape and the memory of `meta`."""
+    return type(fake)(fake.fake_mode, meta, fake.fake_device)
