@@ -37,12 +37,12 @@ def draw(timeline: Timeline, width: int | None = None, paint: Paint | None = Non
     room = max(10, (width or shutil.get_terminal_size((100, 24)).columns) - margin - 2)
     columns, legible = _columns(timeline, room)
     step = timeline.makespan / columns
-    if legible:
+    if legible and step:
         lines = [_turns(row, timeline.start, step, columns, paint) for row in timeline.rows]
         key = _key(timeline, paint)
     else:
         lines = [_density(row, timeline.start, step, columns) for row in timeline.rows]
-        key = f"too many turns to name: {_SHADES[-1]} busy, {_SHADES[1:-1]} partly, {_SHADES[0]} idle"
+        key = f"turns too short to name: {_SHADES[-1]} busy, {_SHADES[1:-1]} partly, {_SHADES[0]} idle"
     figures = zip(labels, timeline.busy, timeline.idle, timeline.peak, strict=True)
     return "\n".join(
         [

@@ -54,7 +54,7 @@ class Game:
         # A device full of half-finished chunks would deadlock. So one share stays reserved for the oldest
         # chunk that has yet to pass its last stage (its `exit`), and younger chunks draw on what is `spare`.
         self._room = [limit + ROUNDING for limit in limits]
-        self._spare = [limit + ROUNDING - 1 for limit in limits]
+        self._spare = [limit - 1 + ROUNDING / 2 for limit in limits]  # rounding must not eat the reserve
         self._drawn = [[0.0] * (chunks + 1) if own else [] for own in hosted]
         self._exits = [3 * max(own, default=0) for own in hosted]
         self._play()

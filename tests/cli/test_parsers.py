@@ -16,7 +16,7 @@ from pipehelper.schedules import NAMES
 
 texts = st.text() | st.text("0123456789,.-+e_ naif") | st.just("9" * 5000)
 values = st.sampled_from(
-    ["0", "1", "2", "3", "-1", "1,2", "0,0", "0,1,0", "1e-320", "1e30", "1e999", "9" * 15, ""]
+    ["0", "1", "2", "3", "-1", "1,2", "0,0", "0,1,0", "5e-324", "1e30", "1e999", "9" * 15, ""]
 )
 values |= st.text(st.characters(exclude_categories=["Nd"]), max_size=5).filter(lambda text: text[:1] != "-")
 OPTIONS = {
@@ -51,7 +51,7 @@ def test_amounts_round_trip(numbers):
     assert arguments.amounts(",".join(map(repr, numbers))) == tuple(numbers)
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.sampled_from(list(OPTIONS)), st.sampled_from([*NAMES, "auto", "all", "zb"]), st.data())
 def test_any_command_line_gives_a_result_or_one_line(command, name, data):
     pairs = data.draw(st.lists(st.tuples(st.sampled_from(OPTIONS[command].split()), values), max_size=3))

@@ -14,7 +14,7 @@ chunk_counts = st.integers(1, 7)
 def costs_for(draw, placement):
     """Unequal costs with many zeros and ties, in a unit from microseconds to hours."""
     unit = draw(st.sampled_from([1e-6, 1, 3600]))
-    cost = st.sampled_from([0, 0, 1, 1, 2]) | st.floats(0.01, 3)
+    cost = st.sampled_from([0, 0, 1, 1, 2, 1e-9]) | st.floats(0.01, 3)
     per_stage = st.lists(
         cost.map(lambda value: value * unit), min_size=len(placement), max_size=len(placement)
     )

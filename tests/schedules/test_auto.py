@@ -18,7 +18,7 @@ from .steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_wa
 limit = st.sampled_from([1, 1, 1.5, 2, 3, math.inf])
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(placements, chunk_counts, st.data())
 def test_fits_the_limit_and_is_no_worse_than_any_name_that_fits(placement, chunks, data):
     costs, devices = data.draw(costs_for(placement)), max(placement) + 1

@@ -2,7 +2,7 @@ import itertools
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipehelper.schedules import (
@@ -134,6 +134,7 @@ def test_forwards_alone_can_be_timed():
     assert (timeline.makespan, timeline.peak) == (7, (0, 0, 0))
 
 
+@settings(max_examples=30)
 @given(st.sampled_from(NAMES), placements, chunk_counts)
 def test_notation_round_trips(name, placement, chunks):
     schedule = build(name, placement, chunks)

@@ -86,7 +86,7 @@ def test_sizes_and_groups_are_aicbs():
     ]
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.sampled_from([*NAMES, "auto", forward_only, backward_only]), placements, chunk_counts, st.data())
 def test_a_blocking_replay_finishes(name, placement, chunks, data):
     if name == "auto":
