@@ -1,0 +1,189 @@
+"""`pipehelper demo`: train a small language model in a pipeline, and measure what that did."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipehelper import Pipeline
+from pipehelper._text import read_text
+from pipehelper.cli.arguments import count
+from pipehelper.cli.demo_model import TOLERANCE, LanguageModel, gradient_difference, next_token_loss, sample
+from pipehelper.cli.demo_screen import Screen
+from pipehelper.cli.demo_text import Corpus, help_topics
+from pipehelper.placement.devices import resolve_devices
+from pipehelper.placement.plan import counted
+
+
+class Size(NamedTuple):
+    width: int
+    length: int  # tokens in a row
+    rows: int  # in a chunk
+
+
+ON_CPU = Size(width=128, length=64, rows=4)
+ON_ACCELERATORS = Size(width=512, length=128, rows=8)  # with less, they would only wait for the host
+STEPS = 60
+
+_LAYERS_PER_DEVICE, _CHUNKS_PER_DEVICE, _MOST_DEVICES = 2, 4, 16
+_PAIRS = 5  # of timed steps
+_SHORTEST_TEXT, _LONGEST_TEXT = 200, 2_000_000  # the demo never gets through more
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
+    add = parser.add_argument
+    add("--steps", type=count, default=STEPS, metavar="N", help=f"optimizer steps; default: {STEPS}")
+    add("--text", metavar="FILE", help="a plain text file to learn; default: Python's help topics")
+    add(
+        "--devices",
+        type=device_list,
+        metavar="LIST",
+        help="such as cuda:0,cuda:1 or cpu,cpu; default: the accelerators if there are several, else cpu,cpu",
+    )
+
+
+def device_list(text: str) -> tuple[torch.device, ...]:
+    """Parse device names or accelerator indexes, with commas between them."""
+    words = [word.strip() for word in text.split(",")]
+    try:
+        return resolve_devices(int(word) if word.isdecimal() else word for word in words)
+    except ValueError as error:  # argparse would hide the message
+        raise argparse.ArgumentTypeError(str(error).replace("['cpu', 'cpu']", "cpu,cpu")) from None
+
+
+def run(args: argparse.Namespace) -> int:
+    """Run the demo. The status is 1 if the pipeline's gradient is not the unsplit model's."""
+    present = resolve_devices()[:_MOST_DEVICES]
+    devices = args.devices or (present if len(present) > 1 else resolve_devices(["cpu", "cpu"]))
+    if len(devices) > _MOST_DEVICES:
+        raise ValueError(f"the demo runs on at most {_MOST_DEVICES} devices, not {len(devices)}; name fewer")
+    if args.text is None:
+        source, text = "Python's help topics", help_topics()
+    else:
+        source, text = args.text, read_text(args.text, at_least=_SHORTEST_TEXT, max_bytes=_LONGEST_TEXT)
+    with _one_core_each(devices):
+        return _demonstrate(Screen(), Corpus(text), source, devices, args.steps)
+
+
+def _demonstrate(
+    screen: Screen, corpus: Corpus, source: str, devices: Sequence[torch.device], steps: int
+) -> int:
+    size = ON_CPU if any(device.type == "cpu" for device in devices) else ON_ACCELERATORS
+    chunks = _CHUNKS_PER_DEVICE * len(devices)
+    torch.manual_seed(0)
+    model = LanguageModel(len(corpus.vocabulary), size.length, size.width, _LAYERS_PER_DEVICE * len(devices))
+    unsplit = copy.deepcopy(model)
+    batches = iter(lambda: corpus.batch(chunks * size.rows, size.length), None)
+
+    screen.section("pipehelper demo")
+    screen.say(
+        f"A transformer of {sum(p.numel() for p in model.parameters()):,} parameters, in plain PyTorch, "
+        f"learns {len(corpus.tokens):,} tokens of {source}. One call spreads it over {_named(devices)}:"
+    )
+    screen.code(f"pipe = Pipeline(model, {[str(device) for device in devices]}, chunks={chunks})")
+    with Pipeline(model, devices, chunks=chunks) as pipe:
+        screen.section("Placement")
+        screen.placement(pipe.plan)
+
+        screen.section("Gradient")
+        difference = gradient_difference(pipe, unsplit, corpus.batch(chunks + 1, size.length))
+        agrees = difference <= TOLERANCE
+        screen.verdict(
+            f"{'Matches' if agrees else 'DIFFERS from'} the unsplit model:",
+            f"the largest relative difference in any parameter is {difference:.1e}.",
+            good=agrees,
+        )
+        if not agrees:
+            screen.say("That is more than rounding. Run `pipehelper doctor`, and report what it prints.")
+            return 1
+
+        screen.section("Training")
+        screen.training(_train(pipe, batches, steps, rate=0.5 / size.width), steps)
+
+        screen.section("Speed")
+        _show_speed(screen, pipe, unsplit, next(batches))
+
+        screen.section("One step, as it ran")
+        with pipe.profile() as profile:
+            pipe.forward_backward(next(batches), next_token_loss)
+        screen.timeline(profile)
+
+        screen.section(f"What it writes after {counted(steps, 'step')}")
+        prompt = corpus.tokens[:1]
+        written = sample(pipe, prompt, 48, context=size.length)
+        screen.sample(corpus.decode(prompt.tolist()), corpus.decode(written))
+    return 0
+
+
+def _train(
+    pipe: Pipeline, batches: Iterator[Mapping[str, Tensor]], steps: int, rate: float
+) -> Iterator[float]:
+    """An ordinary training loop, with one line changed. It yields each step's loss."""
+    optimizer = torch.optim.AdamW(pipe.model.parameters(), rate, betas=(0.9, 0.95))
+    # A short warm-up, and a decay over the last third.
+    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min((i + 1) / 5, 1, 3 * (1 - i / steps)))
+    for _ in range(steps):
+        loss = pipe.forward_backward(next(batches), next_token_loss).loss
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
+        yield float(loss)
+
+
+def _show_speed(screen: Screen, pipe: Pipeline, twin: LanguageModel, batch: Mapping[str, Tensor]) -> None:
+    plan = pipe.plan
+    if len(plan.devices) == 1:
+        screen.say("One device has nothing to overlap with. Name several with --devices.")
+        return
+    twin.load_state_dict(pipe.model.state_dict())
+    with Pipeline(
+        twin, plan.devices, chunks=plan.chunks, balance=plan.balance, schedule="sequential"
+    ) as slow:
+        _seconds(slow, batch)  # its first step starts threads and learns the model
+        # In turns, so that whatever else the machine is doing slows both alike.
+        pairs = [(_seconds(slow, batch), _seconds(pipe, batch)) for _ in range(_PAIRS)]
+    alone, together = map(statistics.median, zip(*pairs, strict=True))
+    ratios = [one / other for one, other in pairs]
+    screen.bars({"one device at a time": alone, "pipelined": together})
+    screen.verdict(
+        f"Speed-up {alone / together:.2f}x",
+        f"on the same {len(plan.devices)} workers: medians of {_PAIRS} alternating steps, whose ratios "
+        f"ran from {min(ratios):.2f} to {max(ratios):.2f}.",
+        good=alone > together,
+    )
+    if all(device.type == "cpu" for device in plan.devices):
+        screen.note("CPU workers stand in for accelerators here, and each needs an idle core to itself.")
+
+
+def _seconds(pipe: Pipeline, batch: Mapping[str, Tensor]) -> float:
+    pipe.model.zero_grad()
+    start = time.perf_counter()
+    pipe.forward_backward(batch, next_token_loss)
+    for device in pipe.plan.devices:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+    return time.perf_counter() - start
+
+
+def _named(devices: Sequence[torch.device]) -> str:
+    return counted(len(devices), "CPU worker" if all(d.type == "cpu" for d in devices) else "device")
+
+
+@contextmanager
+def _one_core_each(devices: Sequence[torch.device]) -> Iterator[None]:
+    """CPU workers share torch's threads, and a model this small gains nothing from more than one each."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, sum(device.type == "cpu" for device in devices) or threads))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
