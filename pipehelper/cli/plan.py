@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, a config.json, or its folder")
     add("--devices", type=_count(256), metavar="N", help="how many (default: this machine's, or 2)")
-    add("--memory", type=_each(parse_size), metavar="SIZE", help="of a device, as in 24GiB or 24GiB,12GiB")
+    add("--memory", type=_each(_size), metavar="SIZE", help="of a device, as in 24GiB or 24GiB,12GiB")
     add("--speeds", type=_each(_positive), metavar="A,B", help="relative, if the devices differ")
     add("--tflops", type=_positive, metavar="RATE", help="what the fastest device sustains, to get seconds")
     add("--batch", type=_count(4096), metavar="ROWS", help="rows in a step (default: 4 per device)")
@@ -47,8 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the plan. The status is 1 if the model does not fit."""
-    count = args.devices or len(args.speeds or ()) or _several(args.memory) or _present() or 2
-    memory = args.memory * count if args.memory and len(args.memory) == 1 else args.memory
+    memory = args.memory[0] if args.memory and len(args.memory) == 1 else args.memory
+    listed = args.speeds or (memory if isinstance(memory, list) else ())
+    count = args.devices or len(listed) or torch.accelerator.device_count() or 2
     model = _build(args)
     rows = args.batch or args.chunks or 4 * count
     example, shape = _example(model, rows, args.length)
@@ -178,14 +179,6 @@ def _paragraph(text: str) -> str:
     return textwrap.fill(text, 100, break_on_hyphens=False)
 
 
-def _present() -> int:
-    return torch.accelerator.device_count()
-
-
-def _several(values: list[int] | None) -> int:
-    return len(values) if values and len(values) > 1 else 0
-
-
 def _count(most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not re.fullmatch("[0-9]{1,9}", text) or not 1 <= int(text) <= most:
@@ -193,6 +186,12 @@ def _count(most: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _size(text: str) -> int:
+    if text[-1:].isdigit():
+        raise ValueError(f"{text!r} needs a unit, as in 24GiB")
+    return parse_size(text)
 
 
 def _positive(text: str) -> float:

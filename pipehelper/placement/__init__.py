@@ -1,5 +1,6 @@
 """Find a model's layers, weigh them, cut them into stages and move them to their devices. Private."""
 
+from pipehelper.placement.chunks import default_chunks
 from pipehelper.placement.devices import resolve_devices
 from pipehelper.placement.dispatched import remove_dispatch_hooks
 from pipehelper.placement.measure import is_measuring, measuring
@@ -10,6 +11,7 @@ from pipehelper.placement.planner import make_plan
 __all__ = [
     "Plan",
     "Stage",
+    "default_chunks",
     "is_measuring",
     "make_plan",
     "measuring",

@@ -10,6 +10,9 @@ from torch import nn
 
 from pipehelper.placement.parts import Part
 
+WORTH_DEFERRING = 1 << 15
+"""The automatic schedule puts off the gradient of a weight only if it has this many elements."""
+
 _LOOK_UPS = (nn.Embedding, nn.EmbeddingBag)
 _SHRINKING = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool2d)
 _GROWING = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -28,6 +31,9 @@ class Cost:
         received: The bytes of the arguments that were made just before it. They count as its own.
         shared: The bytes of its older arguments, such as masks, which a stage that begins here must copy.
         deferred: The bytes that stay from its input gradient to its weight gradient, if that is put off.
+        slight: The part of `deferred` that is for weights smaller than `WORTH_DEFERRING`.
+        retained: The bytes that it passes on and also keeps, and so has twice if a stage ends with it.
+        cached: The bytes that it adds to a key-value cache, which lasts until the forward pass ends.
         casts: The bytes of autocast's copies of its weights.
     """
 
@@ -39,20 +45,22 @@ class Cost:
     received: int = 0
     shared: int = 0
     deferred: int = 0
+    slight: int = 0
+    retained: int = 0
+    cached: int = 0
     casts: int = 0
 
     @property
     def work(self) -> float:
         return self.forward + self.input + self.weight
 
-    def recomputed(self) -> Cost:
-        """The cost when only the arguments are kept, and the forward runs again before the backward."""
-        if not self.input + self.weight:
-            return self
-        kept = self.received
-        return replace(
-            self, input=self.input + self.forward, kept=kept, working=self.working + self.kept - kept
-        )
+    def paid(self, recomputed: bool, automatic: bool) -> Cost:
+        """The cost as a step will pay it, given whether the part is recomputed and the schedule is "auto"."""
+        cost = replace(self, deferred=self.deferred - automatic * self.slight)
+        if not recomputed or not self.input + self.weight:
+            return replace(cost, cached=0)  # what it keeps includes the cache
+        working = self.working + self.kept - self.received
+        return replace(cost, input=self.input + self.forward, kept=self.received, working=working, retained=0)
 
 
 def estimate(parts: Sequence[Part], training: bool) -> list[Cost]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pipehelper._warn import warn
 from pipehelper.batch import cut
@@ -14,6 +14,8 @@ from pipehelper.placement.costs import Cost, estimate
 from pipehelper.placement.measure import ComputeLoss, Measurement, measure
 from pipehelper.placement.meter import tensors_in
 from pipehelper.placement.parts import Part
+
+_MOST_CHUNKS = 256
 
 
 class Appraiser:
@@ -50,9 +52,16 @@ class Appraiser:
         """Whether there is an example, and the model has not failed on it."""
         return self._example is not None
 
-    def cut(self, chunks: Any) -> list[Any]:
+    def cut(self, chunks: int | Callable[[Tensor], int]) -> list[Any]:
         """The example in at most so many chunks."""
         return cut(self._example, chunks, main_input=getattr(self._model, "main_input_name", None)).chunks
+
+    def finer(self, chunks: int) -> list[int]:
+        """A few larger numbers of chunks to try, up to one for each row."""
+        if not self.measures:
+            return []
+        rows = len(self.cut(_MOST_CHUNKS))
+        return sorted({count for power in range(1, 6) if (count := min(rows, chunks * 4**power)) > chunks})
 
     def measurement(self, chunks: int, training: bool) -> Measurement | None:
         """What the largest chunk shows, or None if nothing can be measured."""

@@ -121,10 +121,13 @@ class _Run:
 
     def _announcing(self, forward: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
         def announce(*args: Any, **kwargs: Any) -> Any:
-            if not self.meter.backward:  # the model's own checkpointing calls again
-                self._enter(positions[0], (args, kwargs))
-                positions.append(positions.pop(0))  # a module listed twice takes its places in turn
-            return forward(*args, **kwargs)
+            if self.meter.backward:  # the model's own checkpointing calls again
+                return forward(*args, **kwargs)
+            self._enter(positions[0], (args, kwargs))
+            positions.append(positions.pop(0))  # a module listed twice takes its places in turn
+            output = forward(*args, **kwargs)
+            self.meter.leave((args, kwargs))
+            return output
 
         return announce
 
@@ -142,7 +145,7 @@ class _Run:
         for parameter in self._ghost.parameters():
             if parameter.requires_grad:  # gradients are counted with the weights
                 parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
-        with self.meter:
+        with self.meter, torch.autograd.graph.saved_tensors_hooks(self.meter.save, lambda saved: saved):
             result, has_loss = _call(self._ghost, chunk, compute_loss)
             self.meter.turn_back()
             roots = [tensor for tensor in tensors_in(result) if tensor.requires_grad]

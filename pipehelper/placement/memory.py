@@ -77,8 +77,10 @@ def nbytes(tensor: Tensor) -> int:
 class Ledger:
     """Sums over the parts, from which any stage's footprint follows quickly."""
 
-    def __init__(self, parts: Sequence[Part], costs: Sequence[Cost], optimizer: Optimizer) -> None:
-        self._costs, self._optimizer = costs, optimizer
+    def __init__(
+        self, parts: Sequence[Part], costs: Sequence[Cost], optimizer: Optimizer, stages: int
+    ) -> None:
+        self._costs, self._optimizer, self._stages = costs, optimizer, stages
         users: dict[Tensor, list[int]] = {}
         for index, part in enumerate(parts):
             for tensor in part.tensors:
@@ -93,6 +95,7 @@ class Ledger:
         self._weights = [0, *accumulate(weights)]
         self._trainable = [0, *accumulate(trainable)]
         self._casts = [0, *accumulate(cost.casts for cost in costs)]
+        self._cached = [0, *accumulate(cost.cached for cost in costs)]
         self._kept = [0, *accumulate(cost.kept for cost in costs)]
         self._deferred = [0, *accumulate(cost.deferred for cost in costs)]
         # While a part works, the chunk holds what the parts up to it keep, and nothing of those after it.
@@ -104,7 +107,7 @@ class Ledger:
         """Predict a worker's peak, given the parts of each of its stages and the moments when it may come."""
 
         def total(sums: Sequence[int]) -> int:
-            return sum(sums[span.stop] - sums[span.start] for span in spans.values())
+            return sum(_sum(sums, span) for span in spans.values())
 
         copies = copied_gradients = 0
         for (users, learns), size in self._tied.items():
@@ -125,16 +128,27 @@ class Ledger:
     def _held(self, spans: Mapping[int, range], moment: Moment) -> int:
         held = 0
         for stage, waiting, deferred in moment.others:
-            if stage in spans:
-                start, stop = spans[stage].start, spans[stage].stop
-                held += waiting * (self._kept[stop] - self._kept[start] + self._costs[start].shared)
-                held += deferred * (self._deferred[stop] - self._deferred[start])
+            if (span := spans.get(stage)) is None:
+                continue
+            first, last = self._costs[span.start], self._costs[span.stop - 1]
+            held += waiting * (_sum(self._kept, span) + first.shared + last.retained)
+            held += deferred * _sum(self._deferred, span)
+            # About half of the chunks in later stages are still on their way out, with their caches.
+            held += min(2 * waiting + 2, self._stages - stage) * _sum(self._cached, span) // 2
+            # An output and the gradient of an input may each wait here until their next device takes them.
+            held += sum(
+                self._costs[edge].received for edge in (span.start, span.stop) if edge < len(self._costs)
+            )
         start, stop = spans[moment.stage].start, spans[moment.stage].stop
         if moment.split:
             top = max(self._split_tops[start:stop]) + self._deferred[stop]
         else:
             top = max(self._tops[start:stop])
-        return held + top - self._kept[start] + self._costs[start].shared
+        return held + top - self._kept[start] + self._costs[start].shared + self._costs[stop - 1].retained
+
+
+def _sum(running: Sequence[int], span: range) -> int:
+    return running[span.stop] - running[span.start]
 
 
 def fullest_moments(order: Iterable[Turn]) -> list[Moment]:

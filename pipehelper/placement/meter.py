@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipehelper._torch import TorchDispatchMode, flop_formula, is_fake
+from pipehelper._torch import TorchDispatchMode, flop_formula
 from pipehelper.batch import leaves
-from pipehelper.placement.costs import Cost
+from pipehelper.placement.costs import WORTH_DEFERRING, Cost
+from pipehelper.placement.fakes import Runner
 
 aten = torch.ops.aten
 
 # How many operations a device does in the time that it takes to move a byte. Norms, activations and the loss
 # are bound by that. These are round figures for recent GPUs, with and without 16-bit matrix units.
 _PER_BYTE_IN_HALF, _PER_BYTE = 100, 10
-_CHOICES = (aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min)
-_MOST_CHOICES = 2**24  # elements that a choice may look at and still be made for real
+_SIZES = ("kept", "received", "shared", "deferred", "slight", "retained", "cached", "casts")
 
 
 @dataclass
@@ -37,6 +37,9 @@ class _Account:
     received: int = 0
     shared: int = 0
     deferred: int = 0
+    slight: int = 0
+    retained: int = 0
+    cached: int = 0
     casts: int = 0
 
 
@@ -45,6 +48,7 @@ class _Allocation:
     size: int
     account: _Account
     visit: int
+    saved: bool = False
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -72,6 +76,7 @@ class Meter(TorchDispatchMode):
         self._allocations: dict[int, _Allocation] = {}
         self._linear_inputs: set[tuple[int, int]] = set()
         self._half, self._training = False, torch.is_grad_enabled()
+        self._run = Runner()
         self.visit = 0
         self.backward = False
         self.first_use: dict[int, int] = {}
@@ -83,12 +88,26 @@ class Meter(TorchDispatchMode):
             allocation = self._allocations.get(key)
             if allocation is not None and allocation.visit == self.visit:
                 allocation.account.live -= allocation.size
+                allocation.account.retained += allocation.size * allocation.saved
                 allocation.account = account
                 account.live += allocation.size
                 account.received += allocation.size
             elif key not in self._weights and self._training:
                 account.shared += min(tensor.nbytes, tensor.untyped_storage().nbytes())
         self.visit += 1
+
+    def leave(self, arguments: Any) -> None:
+        """Note what the current part has left in the caches among its arguments."""
+        for key in {_key(leaf) for leaf in leaves(arguments, caches=True) if isinstance(leaf, Tensor)}:
+            allocation = self._allocations.get(key)
+            if self._training and allocation is not None and allocation.visit == self.visit:
+                self._account.cached += allocation.size
+
+    def save(self, tensor: Tensor) -> Tensor:
+        """Note that autograd keeps a tensor for the backward pass."""
+        if (allocation := self._allocations.get(_key(tensor))) is not None:
+            allocation.saved = True
+        return tensor
 
     def turn_back(self) -> None:
         """End the forward pass: what is alive now waits for the backward pass, or is the result."""
@@ -113,8 +132,8 @@ class Meter(TorchDispatchMode):
                 work + per_byte * size for work, size in zip(one.flops, one.traffic, strict=True)
             )
             weight = min(back, one.weight_flops)
-            sizes = (one.kept, max(0, one.peak - one.kept), one.received, one.shared, one.deferred, one.casts)
-            costs.append(Cost(forward, back - weight, weight, *sizes))
+            sizes = {name: getattr(one, name) for name in _SIZES}
+            costs.append(Cost(forward, back - weight, weight, working=max(0, one.peak - one.kept), **sizes))
         return costs
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,7 +141,7 @@ class Meter(TorchDispatchMode):
         if func.namespace == "prim":  # a fake tensor is asked for its device
             return func(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
-        result = _run(func, args, kwargs)
+        result = self._run(func, args, kwargs)
         known = set(map(_key, inputs))
         weights = known & self._weights.keys()
         for key in weights:
@@ -161,7 +180,9 @@ class Meter(TorchDispatchMode):
                 tensor for tensor in activations if (self.visit, _key(tensor)) not in self._linear_inputs
             ]
             self._linear_inputs.update((self.visit, _key(tensor)) for tensor in unseen)
-            account.deferred += sum(tensor.nbytes for tensor in (*unseen, *outputs))
+            size = sum(tensor.nbytes for tensor in (*unseen, *outputs))
+            account.deferred += size
+            account.slight += size * (args[-1].numel() < WORTH_DEFERRING)
 
     def _note_cast(self, cast: Tensor, trains: bool) -> None:
         """Autocast's copy of a weight serves every chunk of a step."""
@@ -195,22 +216,3 @@ def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
     if func is aten._grouped_mm.default:
         return 2 * math.prod(args[0].shape) * args[1].shape[-1]
     return 0
-
-
-def _run(func: Any, args: Any, kwargs: Any) -> Any:
-    """Run an operator. Where the code would ask for values that fake tensors lack, make some up."""
-    source = args[0] if args and isinstance(args[0], Tensor) and is_fake(args[0]) else None
-    if source is not None and func is aten._local_scalar_dense.default:
-        return torch.zeros((), dtype=source.dtype).item()
-    if func is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:  # all that its fake form takes
-        return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
-    result = func(*args, **kwargs)
-    if source is None or func.overloadpacket not in _CHOICES or source.numel() > _MOST_CHOICES:
-        return result
-    if any(isinstance(other, Tensor) for other in args[1:]) or not source.is_floating_point():
-        return result
-    # A router's choice of experts decides the shapes that follow. Random scores spread the tokens evenly.
-    chosen = func(torch.rand(source.shape), *args[1:], **kwargs)
-    if isinstance(result, tuple):
-        return result[0], chosen[1].to(source.device)
-    return result if result.is_floating_point() else chosen.to(source.device)

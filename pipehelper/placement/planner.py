@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pipehelper.placement.chunks import default_chunks
 from pipehelper.placement.devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
 from pipehelper.placement.dispatched import is_dispatched, read_placement
 from pipehelper.placement.example import Appraiser
@@ -45,7 +48,7 @@ def make_plan(
         model: On any devices, or on the meta device.
         devices: One per worker. By default every accelerator, else two CPU workers.
         schedule: Its name, which decides how many stages a device has and how many chunks it holds.
-        chunks: The most chunks in a step.
+        chunks: The most chunks in a step. With an example, by default as usual, or more if memory is short.
         balance: The number of layers in each stage, to cut by hand.
         layers: The list of layers, its name, or several. By default the lists with the bulk of the model.
         recompute: True for all layers, k for every k-th, or layers by index, by name or as modules.
@@ -83,39 +86,61 @@ def make_plan(
     parts = survey(model, find_layers(model, layers, stages, sum(counts) if counts else None))
 
     appraiser = Appraiser(model, parts, example, compute_loss, workers[0])
-    candidates = [optimizer] if optimizer else list(OPTIMIZERS)
+    optimizers, pieces = [optimizer] if optimizer else list(OPTIMIZERS), 1
     if appraiser.measures:
-        chunks = len(appraiser.cut(chunks or 4 * len(workers)))
-    if seen := appraiser.measurement(chunks or 1, training=optimizer != "none"):
-        parts = list(seen.costs)
+        busy, mean = workers[: len(_layers(parts))], _layer_parameters(parts)
+        pieces = len(appraiser.cut(chunks or (lambda main: default_chunks(main, busy, mean))))
+    if seen := appraiser.measurement(pieces, training=optimizer != "none"):
+        parts = list(seen.costs)  # in the order in which they really ran
         if seen.has_loss and not optimizer:
-            candidates.remove("none")
+            optimizers.remove("none")
 
-    found = {part.name: part.module for part in parts if part.is_layer and part.module is not None}
-    recomputed = choose_recomputed(model, found, recompute)
+    recomputed = choose_recomputed(model, _layers(parts), recompute)
     fixed: Cut | None
     if dispatched:
         fixed, homes = read_placement(parts)
         order = tuple(map(workers.index, homes))
     else:
         fixed = None if counts is None else _cut_at(parts, counts)
-        order = _layout(schedule, len(workers), len(found), counts)
-    for name in candidates:
-        costs = appraiser.costs(parts, chunks or 1, training=name != "none")
-        problem = Problem(parts, costs, recomputed, order, rates, limits, schedule, chunks or 1, name, fixed)
-        if fits := problem.fits():
-            break
+        order = _layout(schedule, len(workers), len(_layers(parts)), counts)
+    wish = Problem(parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed)
+    problem = _first_that_fits(wish, optimizers, appraiser, may_cut_finer=chunks is None)
+    chunks = chunks or (problem.chunks if appraiser.measures else None)
     plan = _write_up(problem, workers, chunks, appraiser.measures, dispatched)
-    if not fits:
+    if not problem.fits():
         raise refusal(plan, problem, appraiser)
     return plan
+
+
+def _first_that_fits(
+    wish: Problem, optimizers: Sequence[str], appraiser: Appraiser, may_cut_finer: bool
+) -> Problem:
+    """Give up the size of the chunks first, and then room for the optimizer. Failing all, return the last."""
+    for optimizer in optimizers:
+        for chunks in [wish.chunks, *(appraiser.finer(wish.chunks) if may_cut_finer else ())]:
+            costs = appraiser.costs(wish.parts, chunks, training=optimizer != "none")
+            problem = replace(wish, costs=costs, chunks=chunks, optimizer=optimizer)
+            if problem.fits():
+                return problem
+            if not problem.fits_without_activations():
+                break
+    return problem
+
+
+def _layers(parts: Sequence[Part]) -> dict[str, nn.Module]:
+    return {part.name: part.module for part in parts if part.is_layer and part.module is not None}
+
+
+def _layer_parameters(parts: Sequence[Part]) -> float:
+    return fmean(map(size, _layers(parts).values()))
 
 
 def _keep_devices(
     model: nn.Module, wanted: Sequence[torch.device] | None, balance: Sequence[int] | None
 ) -> tuple[torch.device, ...]:
     """The devices of a model whose weights may not move, in the order of its weights."""
-    present = tuple(dict.fromkeys(tensor.device for tensor in model.state_dict(keep_vars=True).values()))
+    saved = model.state_dict(keep_vars=True).values()
+    present = tuple(dict.fromkeys(tensor.device for tensor in saved if isinstance(tensor, Tensor)))
     if balance is not None or not set(present) <= set(wanted or present):
         raise ValueError(
             "the model is quantised or dispatched by accelerate, so it stays on "
@@ -146,7 +171,7 @@ def _check_balance(balance: Sequence[int]) -> list[int]:
 
 
 def _cut_at(parts: Sequence[Part], balance: list[int]) -> Cut:
-    names = [part.name for part in parts if part.is_layer]
+    names = list(_layers(parts))
     if sum(balance) != len(names):
         raise ValueError(
             f"balance={balance} adds up to {sum(balance)}, but the model has {counted(len(names), 'layer')} "
@@ -197,7 +222,6 @@ def _write_up(
     problem: Problem, devices: Sequence[torch.device], chunks: int | None, measured: bool, dispatched: bool
 ) -> Plan:
     in_flight, memory = problem.predict()
-    layers = [part.module for part in problem.parts if part.is_layer and part.module is not None]
     return Plan(
         devices=tuple(devices),
         stages=tuple(_stages(problem, devices)),
@@ -205,7 +229,7 @@ def _write_up(
         chunks=chunks,
         recomputed=problem.recomputed,
         in_flight=tuple(in_flight),
-        layer_parameters=sum(map(size, layers)) / len(layers),
+        layer_parameters=_layer_parameters(problem.parts),
         costs=problem.stage_costs,
         memory=tuple(memory),
         limits=tuple(problem.limits),

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise, permutations
 
@@ -47,13 +47,13 @@ class Problem:
 
     @cached_property
     def paid(self) -> list[Cost]:
-        """The costs with recomputation."""
+        """The costs under this schedule, with recomputation."""
         pairs = zip(self.parts, self.costs, strict=True)
-        return [cost.recomputed() if part.name in self.recomputed else cost for part, cost in pairs]
+        return [cost.paid(part.name in self.recomputed, self.schedule == "auto") for part, cost in pairs]
 
     @cached_property
     def _ledger(self) -> Ledger:
-        return Ledger(self.parts, self.paid, OPTIMIZERS[self.optimizer])
+        return Ledger(self.parts, self.paid, OPTIMIZERS[self.optimizer], len(self.layout))
 
     @cached_property
     def _work(self) -> list[float]:
@@ -61,24 +61,38 @@ class Problem:
         trace = 1e-9 * total / len(self.parts) or 1.0  # spreads the parts that cost nothing
         return [0.0, *accumulate(cost.work + trace for cost in self.paid)]
 
-    def _moments_of(self, schedule: Callable[[], Schedule]) -> list[list[Moment]]:
-        """For each worker, when its memory may peak. The schedule is built only if it matters."""
-        stages, workers = range(len(self.layout)), range(len(self.limits))
-        if not any(cost.kept or cost.working for cost in self.costs):
-            return [[] for _ in workers]
-        if self.optimizer == "none":  # what stays is the output, and that of every chunk
-            done = tuple((stage, self.chunks - 1, 0) for stage in stages)
-            return [
-                [Moment(stage, others=done) for stage in stages if self.layout[stage] == w] for w in workers
-            ]
-        orders = schedule().orders
-        return [fullest_moments(orders[worker]) if worker < len(orders) else [] for worker in workers]
+    @cached_property
+    def _holds_activations(self) -> bool:
+        return self.optimizer != "none" and any(cost.kept or cost.working for cost in self.costs)
 
     @cached_property
     def _moments(self) -> list[list[Moment]]:
-        """Those of the named schedule; the automatic one can be as frugal as 1F1B."""
-        name = "1f1b" if self.schedule == "auto" else self.schedule
-        return self._moments_of(lambda: build(name, tuple(self.layout), self.chunks))
+        """For each worker, when its memory may peak. The automatic schedule can be as frugal as 1F1B."""
+        workers = range(len(self.limits))
+        if not self._holds_activations:  # what stays in inference is the output, and that of every chunk
+            return [self._holding(worker, self.chunks) for worker in workers]
+        if self.schedule == "auto":
+            return [self._holding(worker, self._fewest_in_flight(worker)) for worker in workers]
+        return self._moments_of(build(self.schedule, tuple(self.layout), self.chunks))
+
+    def _moments_of(self, schedule: Schedule) -> list[list[Moment]]:
+        orders = [*schedule.orders, *[()] * (len(self.limits) - len(schedule.orders))]
+        return list(map(fullest_moments, orders))
+
+    def _holding(self, worker: int, chunks: int) -> list[Moment]:
+        """The extremes of any order that holds so many chunks: all waiting, or all with work put off."""
+        stages = [stage for stage, owner in enumerate(self.layout) if owner == worker]
+        others = min(chunks, self.chunks) - 1
+        waiting, deferred = ((s, others, 0) for s in stages), ((s, 0, others) for s in stages)
+        return [
+            Moment(stage, split, held)
+            for held in (tuple(waiting), tuple(deferred))[: 1 + self._holds_activations]
+            for stage in stages
+            for split in (False, True)[: 1 + self._holds_activations]
+        ]
+
+    def _fewest_in_flight(self, worker: int) -> int:
+        return max(1, max(self.layout) + 1 - worker)
 
     def _spans(self, cut: Cut, worker: int) -> dict[int, range]:
         return {
@@ -107,6 +121,12 @@ class Problem:
         """Whether any cut does."""
         whole = self._ledger.footprint({0: range(len(self.parts))}, [])
         return whole.peak - whole.activations <= sum(self.limits) and not any(self.shortfalls(self.cut))
+
+    def fits_without_activations(self) -> bool:
+        """Whether smaller chunks stand a chance."""
+        return replace(
+            self, costs=[Cost(cost.forward, cost.input, cost.weight) for cost in self.costs]
+        ).fits()
 
     @cached_property
     def stage_costs(self) -> Costs:
@@ -163,23 +183,20 @@ class Problem:
     def predict(self) -> tuple[list[int], list[Footprint]]:
         """How many chunks each worker may hold, and its peak.
 
-        The automatic schedule starts from ZB-H1's count, and goes down to 1F1B's where memory is short.
+        The automatic schedule may hold as many as ZB-H1, or as few as 1F1B where memory is short. Whatever
+        order it then learns will fit; the peak is that of the order with which it starts.
         """
-        workers = max(self.layout) + 1
-        fewest = [max(1, workers - worker) for worker in range(len(self.limits))]
-        counts = [workers] * len(self.limits)
-        if self.schedule != "auto":
-            return counts, self._footprints(self.cut, self._moments)
-
-        def schedule() -> Schedule:
-            return auto(tuple(self.layout), self.chunks, self.stage_costs, counts[:workers])
-
-        while True:
-            needs = self._footprints(self.cut, self._moments_of(schedule))
-            over = [worker for worker, need in enumerate(needs) if need.peak > self.limits[worker]]
-            if not over:
-                return counts, needs
-            if all(counts[worker] == fewest[worker] for worker in over):
-                return fewest, self._footprints(self.cut, self._moments)
-            for worker in over:
-                counts[worker] = max(fewest[worker], counts[worker] - 1)
+        most = max(self.layout) + 1
+        if self.schedule != "auto" or not self._holds_activations:
+            return [most] * len(self.limits), self._footprints(self.cut, self._moments)
+        counts = []
+        for worker, limit in enumerate(self.limits):
+            spans, count = self._spans(self.cut, worker), most
+            while (
+                count > self._fewest_in_flight(worker)
+                and self._ledger.footprint(spans, self._holding(worker, count)).peak > limit
+            ):
+                count -= 1
+            counts.append(count)
+        first = auto(tuple(self.layout), self.chunks, Costs.per_device(self.layout), counts[:most])
+        return counts, self._footprints(self.cut, self._moments_of(first))

@@ -12,7 +12,6 @@ from pipehelper.placement.plan import Plan
 from pipehelper.placement.problem import Problem
 from pipehelper.placement.sizes import format_size
 from pipehelper.schedules import layout
-from pipehelper.schedules.schedule import MAX_STAGES
 
 
 class DoesNotFit(ValueError):
@@ -62,9 +61,7 @@ def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
     def with_chunks(base: Problem, chunks: int) -> Problem:
         return replace(base, chunks=chunks, costs=appraiser.costs(base.parts, chunks, training=True))
 
-    if not replace(
-        problem, costs=[replace(cost, kept=0, working=0, deferred=0) for cost in problem.costs]
-    ).fits():
+    if not problem.fits_without_activations():
         return
     recomputing = replace(problem, recomputed=frozenset(part.name for part in problem.parts if part.is_layer))
     if problem.schedule not in ("auto", "1f1b"):
@@ -73,8 +70,7 @@ def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
             yield "schedule='auto'"
     if helps := recomputing.fits():
         yield "recompute=True"
-    rows = len(appraiser.cut(MAX_STAGES))
-    counts = sorted({min(rows, problem.chunks * 4**power) for power in range(1, 7)} - {problem.chunks})
+    counts = appraiser.finer(problem.chunks)
     for base, remedy in ((problem, "chunks={}"), (recomputing, "chunks={} with recompute=True"))[: 2 - helps]:
         fitting = (count for count in counts if with_chunks(base, count).fits() and appraiser.measures)
         if count := next(fitting, None):

@@ -82,7 +82,7 @@ def test_a_mixture_of_experts_is_measured(experts):
 def test_the_models_own_checkpointing_is_counted():
     model, options = (
         llama(num_hidden_layers=4),
-        dict(example=tokens(8, 64), schedule="gpipe", optimizer="sgd"),
+        dict(example=tokens(8, 64), chunks=8, schedule="gpipe", optimizer="sgd"),
     )
     plain = make_plan(model, TWO, **options)
     model.activation_checkpointing_enable()

@@ -124,6 +124,14 @@ def test_a_refusal_for_activations_names_options_that_fit():
         assert make_plan(model, TWO, memory=0.75 * need, **options | remedy).optimizer != "none"
 
 
+def test_chunks_left_to_the_plan_get_as_small_as_memory_demands():
+    options = dict(example=torch.zeros(512, 8), compute_loss=squared)
+    roomy = make_plan(stack(4), TWO, **options)
+    tight = make_plan(stack(4), TWO, memory=roomy.memory[0].peak / 3, **options)
+    assert (roomy.chunks, tight.chunks, tight.optimizer) == (1, 16, "adam")
+    assert make_plan(stack(4), TWO, chunks=1000, **options).chunks == 1000
+
+
 def test_fewer_chunks_are_in_flight_where_memory_is_short():
     options = dict(
         example=torch.zeros(2048, 8), compute_loss=squared, chunks=8, optimizer="sgd", balance=[1] * 4

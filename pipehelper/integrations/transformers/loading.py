@@ -125,13 +125,13 @@ def class_for(config: PreTrainedConfig) -> Any:
         for auto, target in remote.items():
             if auto.startswith("AutoModel") and str(target).endswith(f".{saved}"):
                 return getattr(transformers, auto)
-    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForSeq2SeqLM
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        return transformers.AutoModelForMaskedLM
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModel
+    guesses = (
+        (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.AutoModelForSeq2SeqLM),
+        (transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING, transformers.AutoModelForSpeechSeq2Seq),
+        (transformers.MODEL_FOR_MASKED_LM_MAPPING, transformers.AutoModelForMaskedLM),
+        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+    )
+    return next((auto for configs, auto in guesses if type(config) in configs), transformers.AutoModel)
 
 
 def build_empty(model_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:

@@ -1,0 +1,90 @@
+"""Run operators on tensors that hold no data: quickly, and even where the code wants to see values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipehelper._torch import fake_sibling, is_fake
+
+aten = torch.ops.aten
+
+_CHOICES = (aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min)
+_MOST_SCORES = 2**24  # that a choice may look at and still be made for real
+_META = torch.device("meta")
+
+
+class _Recipe(NamedTuple):
+    """How to make an operator's result again. It is a view of the first argument unless it has `size`."""
+
+    size: int | None
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    def make(self, first: Tensor) -> Tensor:
+        storage = (
+            first.untyped_storage() if self.size is None else torch.UntypedStorage(self.size, device=_META)
+        )
+        meta = torch.empty(0, dtype=self.dtype, device=_META).set_(
+            storage, self.offset, self.shape, self.stride
+        )
+        return fake_sibling(first, meta)
+
+
+class Runner:
+    """Calls operators. Layers repeat each other's, so it remembers the shapes of their results."""
+
+    def __init__(self) -> None:
+        self._recipes: dict[Hashable, _Recipe] = {}
+
+    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
+        first = args[0] if args else None
+        if not isinstance(first, Tensor) or not is_fake(first):
+            return func(*args, **kwargs)
+        key = (func, _describe(args), _describe(tuple(kwargs.items())))
+        if (recipe := self._recipes.get(key)) is not None:
+            return recipe.make(first)
+        result = _call(func, first, args[1:], kwargs)
+        if isinstance(result, Tensor) and is_fake(result) and _is_repeatable(func, first, result):
+            storage = result.untyped_storage()
+            size = None if storage is first.untyped_storage() else storage.nbytes()
+            self._recipes[key] = _Recipe(
+                size, result.dtype, result.storage_offset(), result.shape, result.stride()
+            )
+        return result
+
+
+def _is_repeatable(func: Any, first: Tensor, result: Tensor) -> bool:
+    in_place = func.overloadpacket.__name__.endswith("_") or "out" in func.name().partition(".")[2]
+    plain = result.layout is torch.strided and not result.is_complex()
+    return plain and not in_place and result.device == first.device
+
+
+def _describe(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride(), value.storage_offset()
+    if isinstance(value, list | tuple):
+        return tuple(map(_describe, value))
+    return type(value), value  # 1 and 1.0 give different dtypes
+
+
+def _call(func: Any, first: Tensor, rest: Any, kwargs: Any) -> Any:
+    if func is aten._local_scalar_dense.default:
+        return torch.zeros((), dtype=first.dtype).item()
+    if func is aten._grouped_mm.default and first.dtype != torch.bfloat16:  # all that its fake form takes
+        return func(first.bfloat16(), rest[0].bfloat16(), *rest[1:], **kwargs).to(first.dtype)
+    result = func(first, *rest, **kwargs)
+    if func.overloadpacket not in _CHOICES or not first.is_floating_point() or first.numel() > _MOST_SCORES:
+        return result
+    if any(isinstance(other, Tensor) for other in rest):
+        return result
+    # A router's choice of experts decides the shapes that follow. Random scores spread the tokens evenly.
+    chosen = func(torch.rand(first.shape), *rest, **kwargs)
+    if isinstance(result, tuple):
+        return result[0], chosen[1].to(first.device)
+    return result if result.is_floating_point() else chosen.to(first.device)

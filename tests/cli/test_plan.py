@@ -1,0 +1,128 @@
+import argparse
+import contextlib
+import json
+import re
+import string
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipehelper.cli import main, plan
+
+# Llama 3 70B's sizes, with a twentieth of its 80 layers.
+LARGE = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def ask(tmp_path, capsys):
+    def ask(*arguments, config=LARGE):
+        (tmp_path / "config.json").write_bytes(
+            config if isinstance(config, bytes) else json.dumps(config).encode()
+        )
+        status = main(["plan", str(tmp_path), *arguments])
+        printed = capsys.readouterr()
+        return status, " ".join((printed.out + printed.err).split())
+
+    return ask
+
+
+def test_a_model_that_fits_gets_a_table_and_a_time(ask):
+    status, text = ask("--devices", "2", "--memory", "80GiB", "--tflops", "100", "--batch", "16")
+    assert status == 0
+    assert "5,523,972,096 parameters in bfloat16; a step has 16 rows of 1024 tokens" in text
+    assert "It fits for training with adam" in text and "0 cuda:0 " in text and "lm_head" in text
+    speedup, seconds = map(float, re.search(r"is (\S+) times as fast.* takes (\S+) s", text).groups())
+    multiplied = 5_523_972_096 - 128256 * 8192  # an embedding is only looked up
+    assert 1.5 < speedup <= 2
+    assert 1 < speedup * seconds / (6 * multiplied * 16 * 1024 / 100e12) < 1.15
+
+
+def test_it_says_what_does_not_fit_and_what_does(ask):
+    status, text = ask("--devices", "2", "--memory", "12GiB")
+    assert status == 0
+    assert re.search(r"does not fit for training.* GiB short.*--optimizer none.*It fits for inference", text)
+    assert ask("--devices", "2", "--memory", "12GiB", "--optimizer", "adam")[0] == 1
+    status, text = ask("--devices", "2", "--memory", "12GiB", "--lora", "8", "--recompute")
+    assert status == 0 and "It fits for training" in text
+
+
+def test_the_device_map_is_json_for_from_pretrained(ask):
+    status, text = ask("--memory", "4GiB,24GiB", "--optimizer", "none", "--device-map")
+    device_map = json.loads(text)
+    assert status == 0 and device_map["model.embed_tokens"] == device_map["model.layers.0"] == 0
+    assert device_map["model.layers.1"] == device_map["lm_head"] == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "shape"),
+    [
+        ({"model_type": "t5", "num_layers": 1, "decoder_start_token_id": 0}, "of 1024 tokens"),
+        ({"model_type": "roberta", "num_hidden_layers": 2, "max_position_embeddings": 514}, "of 512 tokens"),
+        ({"model_type": "vit", "num_hidden_layers": 2}, "of shape (3, 224, 224)"),
+        ({"model_type": "whisper", "encoder_layers": 1, "decoder_layers": 1}, "of shape (80, 3000)"),
+    ],
+)
+def test_other_kinds_of_model_are_measured(ask, config, shape):
+    status, text = ask("--devices", "2", config=config)
+    assert status == 0 and shape in text and "Pass example" not in text
+
+
+def test_a_configuration_saved_on_windows(ask):
+    text = json.dumps({"model_type": "gpt2", "n_layer": 1, "note": "é"}, indent=1, ensure_ascii=False)
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert ask("--optimizer", "none", config=text.replace("\n", "\r\n").encode(encoding))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "message"),
+    [
+        ([], b"", "not valid JSON"),
+        ([], b'{"model_type": "\xe9"}', "not valid JSON in UTF-8"),
+        ([], [], 'no "model_type"'),
+        ([], {"model_type": "lama"}, "'lama', which transformers"),
+        ([], {**LARGE, "hidden_size": "wide"}, "not a valid llama configuration"),
+        ([], {**LARGE, "vocab_size": -1}, "cannot build"),
+        (["--devices", "0"], LARGE, "--devices: must be a whole number"),
+        (["--memory", "24G"], LARGE, "such as '24GiB'"),
+        (["--memory", "24"], LARGE, "needs a unit"),
+        (["--memory", "1GiB,2GiB", "--devices", "3"], LARGE, "2 values for 3 devices"),
+        (["--length", "1000000", "--batch", "4000"], LARGE, "too many"),
+    ],
+)
+def test_a_mistake_gets_one_line(ask, arguments, config, message):
+    status, text = ask(*arguments, config=config)
+    assert status == 2 and text.startswith("pipehelper: error:") and message in text
+
+
+def test_a_missing_file(tmp_path, capsys):
+    assert main(["plan", str(tmp_path / "absent")]) == 2
+    assert "absent does not exist" in capsys.readouterr().err
+
+
+@given(
+    st.sampled_from(["--devices", "--memory", "--speeds", "--tflops", "--length"]),
+    st.text(string.printable + "²٣") | st.text("0123456789.,GiB"),
+)
+def test_any_argument_is_read_or_refused(flag, text):
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    plan.add_arguments(parser)
+    with contextlib.suppress(argparse.ArgumentError):
+        value = vars(parser.parse_args(["model", f"{flag}={text}"]))[flag[2:]]
+        assert all(0 < number < 2**63 for number in (value if isinstance(value, list) else [value]))
+
+
+@pytest.mark.hub
+def test_a_name_on_the_hub(capsys):
+    assert main(["plan", "distilbert/distilgpt2", "--devices", "2", "--memory", "8GiB"]) == 0
+    assert "81,912,576 parameters" in capsys.readouterr().out
