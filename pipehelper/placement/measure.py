@@ -76,7 +76,7 @@ def measure(
         warnings.catch_warnings(action="ignore"),
     ):
         torch.default_generator.manual_seed(0)  # LayerDrop must not make the plan vary
-        ghost, twins = _ghost(model, device)
+        ghost, twins = ghost_of(model, device)
         run = _Run(ghost.train(training), parts, twins)
         has_loss = run.play(map_tensors(lambda tensor: _fresh(tensor, device), chunk), compute_loss)
     costs = run.meter.costs()
@@ -87,7 +87,7 @@ def _fresh(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
 
 
-def _ghost(model: nn.Module, device: torch.device) -> tuple[nn.Module, dict[int, Any]]:
+def ghost_of(model: nn.Module, device: torch.device) -> tuple[nn.Module, dict[int, Any]]:
     """Copy a model without its data. Also returns the copy of each object, by the original's id."""
     twins: dict[int, Any] = {}
     weights = [*model.parameters(), *model.buffers()]

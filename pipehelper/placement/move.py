@@ -75,14 +75,14 @@ def _with_gradient(tensor: Tensor) -> Iterator[Tensor]:
 
 def _replace(tensor: Tensor, contents: Tensor, undo: ExitStack) -> None:
     source, old = tensor.device, tensor.detach()
-    _fill(tensor, contents)
+    fill(tensor, contents)
     if source.type in ("cpu", "meta"):
-        undo.callback(_fill, tensor, old)
+        undo.callback(fill, tensor, old)
     else:  # keeping the old copy would crowd its device; the way back is through the host, the surest link
-        undo.callback(lambda: _fill(tensor, tensor.detach().cpu().to(source)))
+        undo.callback(lambda: fill(tensor, tensor.detach().cpu().to(source)))
 
 
-def _fill(tensor: Tensor, contents: Tensor) -> None:
+def fill(tensor: Tensor, contents: Tensor) -> None:
     """Give a tensor other contents, on any device. Whoever holds the object sees them."""
     if type(contents) is not Tensor:  # `.data` does not reach inside a subclass
         contents = nn.Parameter(contents, False) if isinstance(tensor, nn.Parameter) else contents
