@@ -1,18 +1,121 @@
-"""`Pipeline.generate`. Private."""
+"""`Pipeline.generate`: the model's own `generate`, on the whole batch. Private.
+
+Decoding is bound by the host, and every chunk would cost it as much as the whole batch does, so nothing is
+cut. benchmarks/generate.py measures that choice.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from pipehelper.batch import leaves, map_tensors
+from pipehelper.batch import leaves, map_tensors, uncut
+from pipehelper.batch.containers import is_cache
+from pipehelper.batch.markers import Marker
+from pipehelper.batch.tree import map_instances
+from pipehelper.runtime.direct import alone
 from pipehelper.runtime.engine import Engine
+
+Move = Callable[[Tensor, torch.device], Tensor]
 
 
 def generate(engine: Engine, args: Any, kwargs: Any) -> Any:
-    home = next((leaf.device for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)), None)
-    move, first = engine.wiring.links.move, engine.plan.stages[0].device
-    args, kwargs = map_tensors(lambda tensor: move(tensor, first), (args, kwargs))
-    output = engine.model.generate(*args, **kwargs)  # type: ignore[operator]
-    return output if home is None else map_tensors(lambda tensor: move(tensor, home), output)
+    """The result goes to the device of the first input, except for its cache."""
+    model: Any = engine.model
+    if not callable(getattr(model, "generate", None)):
+        raise TypeError(
+            f"{type(model).__name__} has no generate method. Load the model with a head that generates, as "
+            "AutoModelForCausalLM does, or call pipe(...) for its outputs."
+        )
+    wiring = engine.wiring
+    move, first = wiring.links.move, wiring.stage_devices[0]
+    args, kwargs = map_instances(_unmarked, Marker, (args, kwargs))
+    # A logits processor or a stopping criterion may keep a record, so it must stay the caller's own object.
+    inputs = leaves([value for value in (*args, *kwargs.values()) if not callable(value)])
+    tensors = [leaf for leaf in inputs if isinstance(leaf, Tensor)]
+
+    def admit(value: Any) -> Any:
+        return value if callable(value) else map_tensors(partial(move, target=first), value)
+
+    for leaf in inputs:
+        if is_cache(type(leaf)):
+            _place_cache(leaf, _cache_devices(model), move)
+    args, kwargs = list(map(admit, args)), {name: admit(value) for name, value in kwargs.items()}
+    # One passage for all tokens, so that a tied head and an encoder's output are each copied once.
+    passage = alone(wiring, first, seeded=False) if wiring.moves else nullcontext()
+    with _told_of_the_placement(model, wiring.is_spread), passage:
+        output = model.generate(*args, **kwargs)
+    return map_tensors(partial(move, target=tensors[0].device), output) if tensors else output
+
+
+def _unmarked(marker: Marker) -> Any:
+    if (unmarked := uncut([marker])) is None:
+        raise ValueError(
+            "generate decodes one whole batch. Call it for each piece instead of passing Chunks."
+        )
+    return unmarked[0]
+
+
+def _cache_devices(model: Any) -> dict[int, torch.device]:
+    """Where each layer of a cache is used: transformers gives its attention modules their `layer_idx`."""
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
+    return {
+        index: parameter.device
+        for module in decoder.modules()
+        if isinstance(index := vars(module).get("layer_idx"), int)
+        and (parameter := next(module.parameters(), None)) is not None
+    }
+
+
+def _place_cache(cache: Any, devices: dict[int, torch.device], move: Move) -> None:
+    """Move the layers of a cache that was filled elsewhere. It stays the same object, for `generate` to extend."""
+    for part in vars(cache).values():
+        if is_cache(type(part)):  # an encoder-decoder has two
+            _place_cache(part, devices, move)
+    if getattr(cache, "offloading", False):
+        return
+    for index, layer in enumerate(getattr(cache, "layers", ())):
+        if index in devices and getattr(layer, "device", None) not in (None, devices[index]):
+            moved = map_tensors(partial(move, target=devices[index]), vars(layer))
+            vars(layer).update(moved, device=devices[index])
+
+
+@contextmanager
+def _told_of_the_placement(model: nn.Module, is_spread: bool) -> Iterator[None]:
+    """Switch off two things that transformers does with a static cache, and that assume a single device."""
+    with ExitStack() as stack:
+        for module in _generators(model):
+            # It would compile the model as a whole.
+            stack.enter_context(_shadowed(module.generation_config, "disable_compile", True))
+            if (
+                is_spread
+            ):  # For a prefill in pieces, it would allocate every layer's cache on the first device.
+                stack.enter_context(_shadowed(module, "_get_static_cache_init_shape", lambda: None))
+        yield
+
+
+def _generators(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost models of transformers that generate, beneath wrappers such as peft's."""
+    if hasattr(type(module), "generate") and vars(module).get("generation_config") is not None:
+        yield module
+    else:
+        for child in module.children():
+            yield from _generators(child)
+
+
+@contextmanager
+def _shadowed(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes, absent = vars(owner), object()
+    before, attributes[name] = attributes.get(name, absent), value
+    try:
+        yield
+    finally:
+        if before is absent:
+            del attributes[name]
+        else:
+            attributes[name] = before
