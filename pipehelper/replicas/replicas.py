@@ -55,7 +55,9 @@ _DISAGREEMENTS = {
 def has_no_rows(batch: Any, main_input: str | None) -> bool:
     """Whether a replica's share of the batch is empty: None, or tensors of no rows."""
     main = main_source(list(sources(batch)), main_input)
-    return all(leaf is None for leaf in leaves(batch)) if main is None else main.rows == 0
+    if main is None:
+        return all(leaf is None for leaf in leaves(batch))
+    return isinstance(main.value, Tensor) and main.rows == 0
 
 
 class Replicas:
