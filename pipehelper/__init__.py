@@ -1,15 +1,20 @@
 """Pipeline parallelism in one process, for unmodified PyTorch models."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from pipehelper._version import __version__
-from pipehelper.batch import Along, Chunks, Whole
-from pipehelper.batch_size import ConstantBatchSize, RampUpBatchSize
-from pipehelper.checkpoint import load_checkpoint, save_checkpoint
-from pipehelper.helper import PipelineHelper, PipelineWorkItem
-from pipehelper.pipeline import Pipeline
-from pipehelper.placement import Plan
-from pipehelper.runtime.profile import Profile
-from pipehelper.training import StepResult
-from pipehelper.verification import Verification
+
+if TYPE_CHECKING:
+    from pipehelper.batch import Along, Chunks, Whole
+    from pipehelper.batch_size import ConstantBatchSize, RampUpBatchSize
+    from pipehelper.checkpoint import load_checkpoint, save_checkpoint
+    from pipehelper.helper import PipelineHelper, PipelineWorkItem
+    from pipehelper.pipeline import Pipeline
+    from pipehelper.placement import Plan
+    from pipehelper.runtime.profile import Profile
+    from pipehelper.training import StepResult
+    from pipehelper.verification import Verification
 
 __all__ = [
     "Along",
@@ -28,3 +33,29 @@ __all__ = [
     "load_checkpoint",
     "save_checkpoint",
 ]
+
+# Imported on first use, so that `pipehelper.schedules` and its commands start without torch.
+_HOMES = {
+    "batch": ("Along", "Chunks", "Whole"),
+    "batch_size": ("ConstantBatchSize", "RampUpBatchSize"),
+    "checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "helper": ("PipelineHelper", "PipelineWorkItem"),
+    "pipeline": ("Pipeline",),
+    "placement": ("Plan",),
+    "runtime.profile": ("Profile",),
+    "training": ("StepResult",),
+    "verification": ("Verification",),
+}
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name == "schedules":
+            return import_module("pipehelper.schedules")
+        for home, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"pipehelper.{home}"), name))
+        raise AttributeError(f"module 'pipehelper' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "schedules"]

@@ -69,10 +69,6 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def check_input_dim(norm: BatchNorm, tensor: Tensor) -> None:
-    norm._check_input_dim(tensor)
-
-
 # Compiling
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets

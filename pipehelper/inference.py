@@ -2,42 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipehelper.batch import Cut, join, leaves, map_tensors
-from pipehelper.batch.weights import weigh
+from pipehelper.batch import Cut, join, leaves
 from pipehelper.runtime import differentiable
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.step import Step
-from pipehelper.training import kind_of_call, label_count
+from pipehelper.weighing import final_weights, first_weights, kind_of_call
+
+_COUNT = (
+    "num_items_in_batch"  # given this, a transformers head divides its sum by it; some take a mean anyway
+)
 
 
 def call(engine: Engine, pieces: Cut) -> Any:
     """`pieces` are chunks of `(args, kwargs)`. The result goes to the device of the first input."""
-    home = next((leaf.device for leaf in leaves(pieces.chunks[0]) if isinstance(leaf, Tensor)), None)
-    kwargs: Mapping[str, Any] = pieces.chunks[0][1]
 
-    def run(_: Chunk, batch: Any) -> Any:
-        return engine.model(*batch[0], **batch[1])
+    def run(chunk: Chunk, batch: Any) -> Any:
+        args, kwargs = batch
+        if kwargs.get(_COUNT) is not None and weights[chunk.index]:
+            # With its share of the count, either kind of head returns what a weighted mean joins rightly.
+            kwargs = {**kwargs, _COUNT: kwargs[_COUNT] * (weights[chunk.index] / sum(weights))}
+        return engine.model(*args, **kwargs)
 
     step = Step(engine, pieces.chunks, run, kind_of_call(None, pieces), weighs=False)
     with step.closed_on_failure():
-        if step.needs_scout:
-            step.scout(step.chunks[0])
-        count = label_count(step, pieces)
-        weights = None if count is None or len(pieces.rows) == 1 else weigh(pieces.chunks, count)
+        weights = first_weights(step, pieces)
+        if step.study.needs_scout:
+            step.scout(next((chunk for chunk in step.chunks if weights[chunk.index]), step.chunks[0]))
+            scoring = step.survey.scoring
+            if scoring.means or scoring.opaque or pieces.chunks[0][1].get(_COUNT) is None:
+                weights = final_weights(step, pieces, weights)
         step.run(step.chunks, backward=False)
     if torch.is_grad_enabled():
         outputs = differentiable.connect(step)
     else:
         outputs = [chunk.output for chunk in step.chunks]
         step.close()
+    home = next((leaf.device for leaf in leaves(pieces.chunks[0]) if isinstance(leaf, Tensor)), None)
     if home is not None and (engine.wiring.moves or home.type != "cpu"):
-        outputs = map_tensors(lambda tensor: engine.wiring.links.move(tensor, home), outputs)  # caches stay
-    summed = kwargs.get("num_items_in_batch") is not None  # each chunk has divided by the whole count
-    return join(outputs, pieces.rows, dim=pieces.dim, weights=weights, sum_losses=summed)
+        outputs = engine.wiring.links.move_all(outputs, home)  # caches stay with their layers
+    return join(outputs, pieces.rows, dim=pieces.dim, weights=weights)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from pipehelper import _torch, generation, inference, training, verification
 from pipehelper.batch import Cut, cut
-from pipehelper.batch.weights import check_weight
-from pipehelper.placement import Plan, make_plan, place, remove_dispatch_hooks
-from pipehelper.replicas import Replicas, check_group
+from pipehelper.placement import Plan, default_chunks, make_plan, place, remove_dispatch_hooks
+from pipehelper.replicas import Replicas, check_group, has_no_rows, wrappers
 from pipehelper.runtime import forwards
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.gates import COMPILE_THE_LAYERS
@@ -27,12 +26,6 @@ from pipehelper.verification import Verification
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-CHUNKS_PER_DEVICE = 4
-
-# Tokens times a layer's parameters that a chunk needs, for each device, to outlast the launching of its work.
-# One interpreter feeds all devices, at about a millisecond for a layer's forward and backward.
-_LEAST_WORK_ON_CPU, _LEAST_WORK_ON_ACCELERATOR = 1e7, 5e10
 
 
 class Pipeline:
@@ -54,11 +47,14 @@ class Pipeline:
         recompute: Which layers run again in the backward pass instead of keeping their activations: True for
             all, `k` for every k-th, or a list of indexes, names or modules.
         process_group: Makes this pipeline one of several replicas, each with its own part of the batch.
-        memory: What each device may use, in bytes or as in `"24GiB"`. By default, what it has free.
-        speeds: The relative speed of each device, where they differ.
-        optimizer: The optimizer whose state to leave room for; `"none"` for inference.
-        example: A typical batch, by which to measure work and activations before cutting.
-        compute_loss: The loss to measure `example` with.
+        memory: The bytes that a worker may use, as a number or like `"24GiB"`: one for all, a list, or a
+            dict by device. By default what each accelerator has free.
+        speeds: The relative speed of each worker, if they differ.
+        optimizer: What to leave room for: `"adam"`, `"fused-adam"`, `"momentum"`, `"sgd"`, or `"none"` for
+            inference. By default the first of these that fits.
+        example: A batch as large as the largest to come. Its work and activations are measured before
+            cutting, without the memory for them.
+        compute_loss: How to run a chunk of `example`. By default the model is called with it.
         in_flight: For `"auto"`, how many chunks' activations a device may hold: one number, or one for each
             device. By default as many as under 1F1B, which is the number of devices.
         timeout: Raise `TimeoutError`, saying who holds and who awaits each device, if no turn ends for this
@@ -79,7 +75,7 @@ class Pipeline:
         layers: Any = None,
         recompute: bool | int | Iterable[int | str | nn.Module] = False,
         process_group: ProcessGroup | None = None,
-        memory: float | str | Sequence[float | str] | None = None,
+        memory: float | str | Sequence[float | str] | Mapping[Any, float | str] | None = None,
         speeds: Sequence[float] | None = None,
         optimizer: str | None = None,
         example: Any = None,
@@ -114,6 +110,9 @@ class Pipeline:
             remove_dispatch_hooks(model)
         self._engine = Engine(model, plan, links, timeout)
         self._replicas = None if process_group is None else Replicas(model, plan, process_group)
+        if self._replicas is not None:
+            self._engine.replica = self._replicas.rank
+        wrappers.guard(self, model)
 
     @property
     def model(self) -> nn.Module:
@@ -132,7 +131,10 @@ class Pipeline:
         until then, so `forward_backward` is the leaner way to train.
         """
         with self._engine.claimed():
-            return inference.call(self._engine, self._cut((args, kwargs), call=True))
+            output = inference.call(self._engine, self._cut((args, kwargs), call=True))
+        if self._replicas is not None:
+            self._replicas.average_after_backward(output)
+        return output
 
     def forward_backward(
         self,
@@ -158,19 +160,14 @@ class Pipeline:
             normalizer: Replaces the sum of the weights, to accumulate over several calls.
             scaler: Scales the gradients. The returned loss is not scaled.
         """
-        for name, function in (("compute_loss", compute_loss), ("weight", weight)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
-        if normalizer is not None and not (normalizer := check_weight(normalizer, "normalizer")):
-            raise ValueError("normalizer is 0. Give the total weight of all the calls of one optimizer step.")
-        if scaler is not None and not hasattr(scaler, "scale"):
-            raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
+        normalizer = training.check_step_arguments(compute_loss, weight, normalizer, scaler)
         compute_loss = compute_loss or training.default_loss
-        with self._engine.claimed():
+        engine, replicas = self._engine, self._replicas
+        with engine.claimed(), nullcontext() if replicas is None else replicas.together(normalizer):
+            if replicas is not None and has_no_rows(batch, getattr(self.model, "main_input_name", None)):
+                return training.sit_out(engine, scaler, replicas)
             pieces = self._cut(batch)
-            return training.run(
-                self._engine, pieces, compute_loss, weight, normalizer, scaler, self._replicas
-            )[0]
+            return training.run(engine, pieces, compute_loss, weight, normalizer, scaler, replicas)[0]
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Inside this block, replicas keep their gradients to themselves. The next step outside it sums all."""
@@ -204,6 +201,7 @@ class Pipeline:
     def close(self) -> None:
         """Stop the worker threads, as dropping the pipeline also does. The model stays placed and usable."""
         self._engine.close("This Pipeline is closed. Build a new one.")
+        wrappers.release(self)
 
     def __enter__(self) -> Self:
         return self
@@ -213,6 +211,15 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return f"Pipeline of {type(self.model).__name__}: {self.plan}"
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            advice = (
+                f" It is no module: use pipe.model.{name}. In place of DistributedDataParallel, pass "
+                "process_group= to the Pipeline."
+            )
+            raise AttributeError(f"Pipeline has no attribute {name!r}.{advice * hasattr(nn.Module, name)}")
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -224,26 +231,13 @@ class Pipeline:
         return cut(batch, self.plan.chunks or self._default_chunks, main_input=main_input, call=call)
 
     def _default_chunks(self, main: Tensor) -> int:
-        """From shapes alone, never from timings: the chunks decide dropout's masks and BatchNorm's batches."""
-        workers = len({stage.worker for stage in self.plan.stages})
-        if workers == 1:
-            return 1
-        # Ids are a token each. Floats are channels of pixels, or else features of tokens.
-        width = (
-            1 if not main.is_floating_point() or main.dim() < 2 else main.shape[1 if main.dim() > 3 else -1]
-        )
-        work = main.numel() / max(1, width) * self.plan.layer_parameters
-        on_cpu = all(stage.device.type == "cpu" for stage in self.plan.stages)
-        least = workers * (_LEAST_WORK_ON_CPU if on_cpu else _LEAST_WORK_ON_ACCELERATOR)
-        return max(1, min(CHUNKS_PER_DEVICE * workers, int(work / least)))
+        busy = {stage.worker: stage.device for stage in self.plan.stages}
+        return default_chunks(main, list(busy.values()), self.plan.layer_parameters)
 
 
 def _refuse_wrappers(model: nn.Module) -> None:
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        raise ValueError(
-            f"{type(model).__name__} expects one backward pass for each forward, so it cannot be pipelined. "
-            "Pass the model itself, and Pipeline(..., process_group=group) to train replicas."
-        )
+    if isinstance(model, wrappers.WRAPPERS):
+        raise wrappers.refusal(model)
     if _torch.is_compiled_module(model):
         raise ValueError(f"{COMPILE_THE_LAYERS} Then pass the model itself.")
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from pipehelper.batch import Cut, map_tensors, named_leaves
-from pipehelper.batch.weights import Count, find_labels, weigh
+from pipehelper.batch import Cut, map_tensors
+from pipehelper.batch.weights import check_weight, weigh
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.step import Step
+from pipehelper.weighing import check_weights, final_weights, first_weights, kind_of_call
 
 if TYPE_CHECKING:
     from pipehelper.replicas import Replicas
@@ -56,6 +56,18 @@ def default_loss(model: nn.Module, chunk: Any) -> Any:
     return loss
 
 
+def check_step_arguments(compute_loss: Any, weight: Any, normalizer: Any, scaler: Any) -> float | None:
+    """Refuse what `forward_backward` cannot use, and return the normalizer as a number."""
+    for name, function in (("compute_loss", compute_loss), ("weight", weight)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
+    if normalizer is not None and not (normalizer := check_weight(normalizer, "normalizer")):
+        raise ValueError("normalizer is 0. Give the total weight of all the calls of one optimizer step.")
+    if scaler is not None and not hasattr(scaler, "scale"):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
+    return normalizer
+
+
 def run(
     engine: Engine,
     pieces: Cut,
@@ -77,13 +89,17 @@ def run(
 
     step = Step(engine, pieces.chunks, call, kind_of_call(compute_loss, pieces), weighs=True)
     with step.closed_on_failure():
-        weights = _weigh(step, pieces, weight)
+        weights = first_weights(step, pieces) if weight is None else weigh(pieces.chunks, weight)
+        if step.study.needs_scout and any(weights):
+            step.scout(next(chunk for chunk in step.chunks if weights[chunk.index]))
+            weights = final_weights(step, pieces, weights) if weight is None else weights
         total = sum(weights) if replicas is None else replicas.total_weight(sum(weights))
         shares = [weight / (normalizer or total) if weight else 0.0 for weight in weights]
         live = [chunk for chunk in step.chunks if weights[chunk.index]]
         scale = scaler.scale(torch.ones((), device=last)) if scaler is not None and trains else None
+        copies = 1 if replicas is None else replicas.size  # replicas average their gradients
         for chunk in live:
-            chunk.seeds = partial(_seed, step, chunk, shares[chunk.index], scale)
+            chunk.seeds = partial(_seed, step, chunk, shares[chunk.index] * copies, scale)
         if replicas is not None and trains:
             step.on_worker_done = replicas.begin(step.gradients.parts)
         if live:
@@ -91,26 +107,19 @@ def run(
             step.send_gradients_upstream()
         result = _result(step, live, shares, total, last)
         if replicas is not None:
-            result = StepResult(
-                replicas.finish(result.loss, trains), total, result.chunk_losses, result.extras
-            )
-        _check_weights(step, live, weights, by_labels=weight is None)
+            result = StepResult(replicas.finish(result.loss), total, result.chunk_losses, result.extras)
+        check_weights(step, live, weights, by_default=weight is None)
     step.close()
     return result, shares
 
 
-def kind_of_call(function: Callable[..., Any] | None, pieces: Cut) -> Hashable:
-    """Calls of the same code on batches of the same structure are expected to behave alike."""
-    while isinstance(function, partial):
-        function = function.func
-    leaves = named_leaves(pieces.chunks[0])
-    structure = tuple((path, getattr(x, "dtype", x)) for path, x in leaves if isinstance(x, Tensor | bool))
-    return getattr(function, "__code__", type(function)), structure
-
-
-def label_count(step: Step, pieces: Cut) -> Count | None:
-    """How to count the batch's `labels`, by all that is known of the loss so far."""
-    return step.survey.scoring.labels or find_labels(pieces.chunks[0])
+def sit_out(engine: Engine, scaler: Any, replicas: Replicas) -> StepResult:
+    """The step of a replica whose share of the batch has no rows."""
+    zero = torch.zeros((), device=engine.plan.stages[-1].device)
+    total = replicas.total_weight(0.0)
+    if scaler is not None:
+        scaler.scale(zero)  # it makes its scale on first use, and cannot step without one
+    return StepResult(replicas.finish(zero), total, zero.new_zeros(0), [])
 
 
 def read_loss(result: Any) -> tuple[Tensor, Any]:
@@ -136,17 +145,6 @@ def _differentiable(loss: Tensor) -> Tensor:
     return loss
 
 
-def _weigh(step: Step, pieces: Cut, weight: Callable[[Any], Any] | None) -> list[float]:
-    """All the weights, before anything is launched. Labels are counted anew once a scout has seen the loss."""
-    count = weight or label_count(step, pieces)
-    weights = [float(rows) for rows in pieces.rows] if count is None else weigh(pieces.chunks, count)
-    if step.needs_scout and any(weights):
-        step.scout(next(chunk for chunk in step.chunks if weights[chunk.index]))
-        if weight is None and (seen := label_count(step, pieces)) not in (None, count):
-            weights = weigh(pieces.chunks, seen)
-    return weights
-
-
 def _seed(step: Step, chunk: Chunk, share: float, scale: Tensor | None) -> list[Tensor]:
     """The gradient of the step's loss by this chunk's. Scaling here leaves earlier gradients as they are."""
     loss = chunk.roots[0]
@@ -168,33 +166,3 @@ def _result(
     wide = torch.promote_types(stacked.dtype, torch.float32)
     factors = torch.tensor(shares, dtype=wide, device="cpu").to(zero.device, non_blocking=True)
     return StepResult((stacked * factors).sum(), total, stacked, extras)
-
-
-def _check_weights(step: Step, live: Sequence[Chunk], weights: Sequence[float], by_labels: bool) -> None:
-    """Say so if the chunks' means are not over what their weights count."""
-    scoring = step.survey.scoring
-    if len(live) < 2 or step.engine.has_warned("weights"):
-        return
-    if scoring.opaque:
-        counts = [sum(float(count) for count in chunk.passage.denominators or ()) for chunk in live]
-    elif scoring.means and not (by_labels and set(scoring.means) == {scoring.labels}):
-        counts = [
-            sum(parts)
-            for parts in zip(*(weigh([c.batch for c in live], n) for n in scoring.means), strict=True)
-        ]
-    else:
-        return
-    used = [weights[chunk.index] for chunk in live]
-    if not all(
-        math.isclose(n * sum(used), w * sum(counts), rel_tol=1e-4) for n, w in zip(counts, used, strict=True)
-    ):
-        step.engine.warn_once(
-            "weights",
-            f"The chunks were weighted by {_brief(used)}, but their cross-entropy is a mean over "
-            f"{_brief(counts)} targets, since it ignores some. The loss and gradient are therefore not the whole "
-            "batch's, and NaN if a chunk scores nothing. Pass weight=lambda chunk: <its number of scored targets>.",
-        )
-
-
-def _brief(numbers: Sequence[float]) -> str:
-    return ", ".join(f"{number:g}" for number in numbers[:8]) + ", ..." * (len(numbers) > 8)

@@ -146,7 +146,7 @@ def _undone(engine: Engine) -> Iterator[None]:
         for module in engine.model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
-    states = {device: randomness.get_state(device) for device in engine.wiring.generators}
+    generators = randomness.States(engine.wiring.generators)
     try:
         engine.model.zero_grad(set_to_none=True)
         yield
@@ -156,8 +156,7 @@ def _undone(engine: Engine) -> Iterator[None]:
         for module, name, buffer, value in buffers:
             buffer.data.copy_(value)
             setattr(module, name, buffer)
-        for device, state in states.items():
-            randomness.set_state(device, state)
+        generators.restore()
 
 
 @contextmanager

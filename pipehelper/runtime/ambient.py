@@ -23,6 +23,11 @@ class Ambient:
         }
         self.streams = [torch.accelerator.current_stream(d) for d in set(devices) if d.type != "cpu"]
         self.saved_tensor_hooks = _torch.saved_tensor_hooks()
+        if (
+            self.saved_tensor_hooks
+            and getattr(self.saved_tensor_hooks[0], "__module__", None) == "torch.utils.checkpoint"
+        ):
+            self.saved_tensor_hooks = None  # it knows tensors by their order, which overlapping chunks lack
         self._modes = _torch.active_modes()
         self._caller_threads = torch.get_num_threads()
         self._threads = max(1, self._caller_threads // max(1, sum(d.type == "cpu" for d in devices)))

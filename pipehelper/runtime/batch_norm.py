@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from pipehelper import _torch
 from pipehelper.runtime.forwards import Forward
@@ -25,27 +26,47 @@ class Moments(NamedTuple):
     variance: Tensor  # unbiased
 
 
-def is_plain_batch_norm(module: nn.Module) -> bool:
-    return "forward" not in vars(module) and type(module).forward is _torch.BatchNorm.forward
-
-
 def mixes_rows(norm: nn.Module) -> bool:
     return norm.training or norm.running_mean is None
 
 
 class BatchNormForward(Forward):
-    def __call__(self, /, input: Tensor) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         norm = self.module
         if is_compiling() or (passage := here.passage) is None or passage.moments is None:
-            return self.inner(input)
+            return self.inner(*args, **kwargs)
         if not (norm.training and norm.track_running_stats):
-            return self.inner(input)
-        _torch.check_input_dim(norm, input)
-        mean, variance = torch.zeros_like(norm.running_mean), torch.zeros_like(norm.running_var)
-        output = functional.batch_norm(input, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)
+            return self.inner(*args, **kwargs)
+        with _Divert(norm) as diverted:
+            output = self.inner(*args, **kwargs)
         if not _torch.in_backward():  # a recomputation has been counted already
-            passage.moments.append(Moments(norm, input.numel() // input.shape[1], mean, variance))
+            passage.moments += diverted.moments
+            if diverted.counted and not diverted.moments:  # it keeps its statistics in some other way
+                norm.num_batches_tracked += 1
         return output
+
+
+class _Divert(TorchFunctionMode):
+    """Catches the update on its way to the buffers, so that a subclass's own forward runs as written."""
+
+    def __init__(self, norm: Any) -> None:
+        self.norm = norm
+        self.moments: list[Moments] = []
+        self.counted = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        norm, kwargs = self.norm, kwargs or {}
+        if func is functional.batch_norm and args[1] is norm.running_mean and kwargs["training"]:
+            x, mean, variance = args[0], torch.zeros_like(args[1]), torch.zeros_like(args[2])
+            self.moments.append(Moments(norm, x.numel() // x.shape[1], mean, variance))
+            return func(x, mean, variance, **{**kwargs, "momentum": 1.0})
+        if args and args[0] is norm.num_batches_tracked:
+            if func in (Tensor.add_, Tensor.__iadd__):
+                self.counted = True
+                return args[0]
+            if func is Tensor.__float__:  # for a cumulative average, whose factor is replaced above
+                return 1.0
+        return func(*args, **kwargs)
 
 
 @torch.no_grad()

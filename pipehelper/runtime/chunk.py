@@ -40,7 +40,7 @@ class Chunk:
         self.itinerary = Itinerary(step.course, index)
         self.passage = passage = Passage(step.wiring, step.shared, step.wiring.stage_devices[0])
         passage.itinerary = self.itinerary
-        passage.moments = [] if step.pools_statistics else None
+        passage.moments = [] if step.is_cut else None
         self._step = step
         self._context = contextvars.copy_context()
         self._markers: list[Tensor] = []
@@ -105,20 +105,20 @@ class Chunk:
             if scouting or step.may_draw:
                 seed = randomness.chunk_seed(step.seed, self.index)
                 passage.dice = randomness.Dice(seed, step.wiring.generators, step.survey.draws)
-                passage.dice.learning = scouting
-                passage.dice.exclusive = step.survey.contends_for_generators
+                passage.dice.learning = scouting or step.survey.missed_draws
+                passage.dice.exclusive = step.contends_for_generators
             if step.weighs and (scouting or step.survey.scoring.opaque):
                 passage.denominators = []
             passage.scout = Scout(step.survey, batch) if scouting else None
             glued = scouting or step.wiring.moves or step.shared.casts or passage.denominators is not None
-            with passage.entered(glued, stretch=""):
+            with passage.entered(glued, forward=True):
                 self.output = step.call(self, batch)
             itinerary.end()
         if passage.watch is not None:
             passage.watch.look(everywhere=True)
-        if passage.relay is not None:
-            passage.relay.write_back()
-            passage.relay.drop_graphs()
+        if passage.porter is not None:
+            passage.porter.relay.write_back()
+            passage.porter.relay.drop_graphs()
         passage.scout = passage.watch = None
         self._markers, self.has_run = itinerary.take_markers(), True
         if not step.course.marks:
@@ -140,18 +140,19 @@ class Chunk:
                     self.inputs.append((tensor, local.requires_grad_()))
                     local = local.clone()
                 target = targets.get(id(tensor)) or step.wiring.stage_devices[0]
-                admitted[id(tensor)] = step.wiring.links.move(local, target, step.ready_for(tensor, local))
+                ready = None if local.requires_grad else step.ready.get(tensor.device)
+                admitted[id(tensor)] = step.wiring.links.move(local, target, ready)
             return admitted[id(tensor)]
 
         return map_tensors(admit, self.batch)
 
     def _backward(self) -> list[Turn]:
         step, itinerary = self._step, self.itinerary
-        if step.survey.contends_for_generators:
+        if step.contends_for_generators:
             self._guard = randomness.Dice(0, step.wiring.generators, {})
         itinerary.on_way_back = self._go_back
         try:
-            with self._blamed(), self.passage.entered(glued=step.survey.replays and step.wiring.moves):
+            with self._blamed(), self.passage.entered(glued=step.replays and step.wiring.moves):
                 step.ambient.settle_in()
                 self._begin_backward(-1)
                 pairs = [pair for pair in zip(self.roots, self.seeds(), strict=True) if pair[1] is not None]

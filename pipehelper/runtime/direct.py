@@ -23,41 +23,41 @@ if TYPE_CHECKING:
 def call_directly(door: Door, args: Any, kwargs: Any) -> Any:
     """As with accelerate's `device_map`, the result goes to the device of the first input."""
     replay = _torch.in_backward()
-    with _alone(
+    with alone(
         door.wiring, door.device, seeded=replay or (torch.is_grad_enabled() and door.module.training)
     ) as passage:
-        if replay or passage.relay is None:
+        if replay or (porter := passage.porter) is None:
             return door(*args, **kwargs)
         home = next((leaf.device for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)), None)
-        rebuilt: list[Any] = []
         with glue.Switched(False):
-            args, kwargs = passage.bring((args, kwargs), door.device, rebuilt)
+            delivery = porter.send((args, kwargs), door.device)
+            args, kwargs = delivery.receive()
         output = door(*args, **kwargs)
         with glue.Switched(False):
-            passage.hand_back(rebuilt)
+            delivery.hand_back()
             if home is None:
                 return output
-            return map_tensors(lambda t: t if isinstance(t, nn.Parameter) else passage.fetch(t, home), output)
+            return map_tensors(lambda t: t if isinstance(t, nn.Parameter) else porter.fetch(t, home), output)
 
 
 def run_directly(wiring: Wiring, function: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
     """`function(model, batch)`, all of which may mix devices."""
-    with _alone(wiring, wiring.stage_devices[0], seeded=True) as passage:
+    with alone(wiring, wiring.stage_devices[0], seeded=True) as passage:
         return function(model, map_tensors(lambda tensor: wiring.links.move(tensor, passage.device), batch))
 
 
 @contextmanager
-def _alone(wiring: Wiring, device: torch.device, seeded: bool) -> Iterator[Passage]:
+def alone(wiring: Wiring, device: torch.device, seeded: bool) -> Iterator[Passage]:
     """`seeded` is for checkpoints, which by themselves replay only the generators of their arguments' devices."""
     replay = _torch.in_backward()
-    passage = Passage(wiring, Shared(Loans(wiring.links, {}), replays=True), device)
+    passage = Passage(wiring, Shared(Loans(wiring.links, {}), hooks=_torch.saved_tensor_hooks()), device)
     with others_put_down():
         if seeded:
             seed = randomness.chunk_seed(randomness.peek_seed(), 0)
             passage.dice = randomness.Dice(seed, wiring.generators, wiring.direct_draws)
             passage.dice.exclusive = True
         try:
-            with passage.entered(glued=wiring.moves, stretch=None if replay else ""):
+            with passage.entered(glued=wiring.moves, forward=not replay):
                 yield passage
         finally:
             passage.shared.loans.clear()

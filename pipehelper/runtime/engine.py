@@ -41,8 +41,10 @@ class Engine:
         self.model, self.plan, self.timeout = model, plan, timeout
         self.wiring = Wiring(model, plan, links)
         self.crew = Crew()
+        self.replica = 0  # so that replicas with one seed draw different numbers
         self.worker_names = [f"worker {index} ({device})" for index, device in enumerate(plan.devices)]
         self.recordings: list[list[Reading]] = []
+        self.sets_attributes = False  # some scout has seen the model do so, if only once
         self._norms = [(name, m) for name, m in model.named_modules() if isinstance(m, _torch.BatchNorm)]
         self._surveys: dict[Hashable, Survey] = {}
         self._tuners: dict[Hashable, Tuner] = {}
@@ -97,13 +99,10 @@ class Engine:
         survey.state.accept_writes()
         return None if survey.state.changes() else survey
 
-    def forget(self, kind: Hashable) -> None:
-        self._surveys.pop(kind, None)
-
     def remember(self, kind: Hashable, survey: Survey) -> None:
         if survey.stateful:
             survey.state = Snapshot(())  # it would keep a chunk's tensors alive
-        self.forget(kind)  # so that it counts as the newest
+        self._surveys.pop(kind, None)  # so that it counts as the newest
         self._surveys[kind] = survey
         for table in (self._surveys, self._tuners):
             while len(table) > _MOST_SURVEYS:
@@ -146,8 +145,8 @@ class Engine:
             self.warn_once(
                 "BatchNorm",
                 f"BatchNorm ({name}) normalises each chunk by itself while training, so outputs and gradients "
-                "are those of a loop over the chunks, not of the whole batch. Its running statistics still "
-                "move once a step. Use fewer chunks, GroupNorm, or eval mode for these modules.",
+                "are those of a loop over the chunks, not of the whole batch. "
+                "Use fewer chunks, GroupNorm, or eval mode for these modules.",
             )
         if survey.auxiliary_loss is not None:
             self.warn_once(

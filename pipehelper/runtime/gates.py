@@ -34,7 +34,7 @@ class Door(Forward):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
-            return _torch.uncompiled(self._call_eagerly)(*args, **kwargs)
+            return _call_uncompiled(self, args, kwargs)
         passage = here.passage
         if passage is None or passage.wiring is not self.wiring:
             return self._from_outside(args, kwargs)
@@ -45,16 +45,12 @@ class Door(Forward):
 
     def is_in_place(self) -> bool:
         """False once `model.to(...)` or a `map_location` has undone the placement."""
-        return _device_of(self.module) == self.weights_on
+        return self.module is None or _device_of(self.module) == self.weights_on
 
     def _from_outside(self, args: Any, kwargs: Any) -> Any:
         if self.wiring.is_needed_directly and not is_measuring() and self.wiring.is_in_place():
             return call_directly(self, args, kwargs)
         return self.inner(*args, **kwargs)
-
-    def _call_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
-        warn(f"{COMPILE_THE_LAYERS} It runs uncompiled for now.")
-        return self(*args, **kwargs)
 
 
 class Gate(Door):
@@ -74,8 +70,9 @@ class Gate(Door):
         self.compiled = _torch.is_compiled(self.replaced)
         # Learnt from its calls; None until then.
         self.needs_glue: bool | None = True if len(set(stages)) > 1 else None
-        self.writes_inputs: bool | None = None
+        self.loses_inputs: bool | None = None
         self.has_uncast_weights = False
+        wiring.enlist(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():  # the gate is in front of the compiled code too: see `stay_in_front`
@@ -85,19 +82,24 @@ class Gate(Door):
             return self._from_outside(args, kwargs)
         return passage.through(self, args, kwargs)
 
-    def stay_in_front(self) -> Gate:
-        """The outermost gate of the module, made anew if compiling the module has wrapped this one."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.wiring.enlist(self)
+
+    def stay_in_front(self) -> None:
+        """If compiling the module has wrapped this gate, put a twin in front of the compiled code."""
         attributes = vars(self.module)
         slot = "forward" if attributes.get(_torch.COMPILED_CALL) is None else _torch.COMPILED_CALL
         outermost = attributes.get(slot)
-        if isinstance(outermost, Gate):
-            return outermost
-        if not _torch.is_compiled(outermost):
-            return self
-        front = object.__new__(Gate)
-        vars(front).update(vars(self), replaced=outermost, compiled=True)
-        attributes[slot] = front
-        return front
+        if not isinstance(outermost, Gate) and _torch.is_compiled(outermost):
+            attributes[slot] = twin = object.__new__(Gate)
+            vars(twin).update(vars(self), replaced=outermost, compiled=True)
+
+
+@_torch.uncompiled
+def _call_uncompiled(door: Door, args: Any, kwargs: Any) -> Any:
+    warn(f"{COMPILE_THE_LAYERS} It runs uncompiled for now.")
+    return door(*args, **kwargs)
 
 
 def _device_of(module: nn.Module) -> torch.device | None:

@@ -22,6 +22,7 @@ from pipehelper.runtime.targets import CLASSIFICATION_LOSSES
 
 if TYPE_CHECKING:
     from pipehelper.runtime.passage import Passage
+    from pipehelper.runtime.porter import Porter
 
 # By name, so that each covers the function, the method and the operator.
 _LEFT_ALONE = {"grad", "backward", "__set__", "is_set_to", "view_as", "expand_as", "reshape_as"}
@@ -29,7 +30,22 @@ _LEFT_ALONE |= {"_has_compatible_shallow_copy_type"}
 _HOST_INTEGERS = {"_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _HOST_INTEGERS |= {"tensor_split"}
 _AUGMENTED = {
-    f"__i{op}__" for op in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+    f"__i{op}__"
+    for op in [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    ]
 }
 _AUTOCAST_LOWERS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _AUTOCAST_LOWERS |= {"multi_head_attention_forward"}
@@ -86,22 +102,28 @@ def _call(passage: Passage, func: Callable[..., Any], args: Any, kwargs: dict[st
     name = getattr(func, "__name__", "")
     if name == "__get__" or name in _LEFT_ALONE:
         return func(*args, **kwargs)
-    if passage.relay is not None:
+    if passage.porter is not None:
         if name == "to":
-            return _to(passage, args, kwargs)
+            return _to(passage, passage.porter, args, kwargs)
         operands = _tensors((*args, *kwargs.values()))
         written = _written(func, name, args, kwargs)
         if written is not None:
-            passage.relay.before_write(written)
+            passage.porter.relay.before_write(written)
         if len(operands) > 1 and len({tensor.device for tensor in operands}) > 1:
-            args, kwargs = _gather(passage, name, operands, written, args, kwargs)
+            args, kwargs = _gather(passage, passage.porter, name, operands, written, args, kwargs)
     if passage.shared.casts and name in _AUTOCAST_LOWERS:
         args, kwargs = map_tensors(lambda tensor: _lower(passage, tensor), (args, kwargs))
     return func(*args, **kwargs)
 
 
 def _gather(
-    passage: Passage, name: str, operands: Sequence[Tensor], written: Tensor | None, args: Any, kwargs: Any
+    passage: Passage,
+    porter: Porter,
+    name: str,
+    operands: Sequence[Tensor],
+    written: Tensor | None,
+    args: Any,
+    kwargs: Any,
 ) -> Any:
     """The arguments of a call, all on one device."""
 
@@ -114,16 +136,19 @@ def _gather(
     movable = [tensor for tensor in operands if not stays(tensor)]
     if not movable:
         return args, kwargs
-    device = written.device if written is not None else _meeting_place(passage.device, movable)
-    moved = {id(tensor): passage.fetch(tensor, device) for tensor in movable if tensor.device != device}
+    device = written.device if written is not None else _meeting_place(passage, movable)
+    moved = {id(tensor): porter.fetch(tensor, device) for tensor in movable if tensor.device != device}
     if moved:
         passage.used_glue()
     return map_tensors(lambda tensor: moved.get(id(tensor), tensor), (args, kwargs))
 
 
-def _meeting_place(held: torch.device, operands: Sequence[Tensor]) -> torch.device:
-    """The device whose turn it is, unless all that is there is indices: they go to their table."""
-    if any(tensor.device == held and tensor.is_floating_point() for tensor in operands):
+def _meeting_place(passage: Passage, operands: Sequence[Tensor]) -> torch.device:
+    """The device whose turn it is. Indices go to their table, and where nobody takes turns, all go to a weight."""
+    held = passage.device
+    if passage.itinerary is not None and any(
+        tensor.device == held and tensor.is_floating_point() for tensor in operands
+    ):
         return held
     return max(operands, key=lambda t: (isinstance(t, nn.Parameter), t.device == held, not t.is_cpu)).device
 
@@ -141,14 +166,14 @@ def _written(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, A
     return next(iter(_tensors(target)), None) if name != "requires_grad_" else None
 
 
-def _to(passage: Passage, args: Any, kwargs: dict[str, Any]) -> Tensor:
+def _to(passage: Passage, porter: Porter, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """A move that the model asks for itself goes over a link too: `.to` would stall both devices."""
     tensor = args[0]
     where = kwargs.get("device", args[1] if len(args) > 1 else None)
     where = where.device if isinstance(where, Tensor) else where
-    if isinstance(where, torch.device) and where != tensor.device and where in passage.wiring.devices:
-        if not (tensor.is_meta or _torch.in_transform()):
-            tensor = passage.fetch(tensor, where)
+    is_ours = isinstance(where, torch.device) and where in passage.wiring.devices
+    if is_ours and not (tensor.is_meta or _torch.in_transform()):
+        tensor = porter.fetch(tensor, where)
     return tensor.to(*args[1:], **kwargs)
 
 

@@ -31,8 +31,8 @@ class Course:
     turnstile: Turnstile
     workers: Sequence[int]  # of each placed stage
     devices: Sequence[torch.device]  # of each placed stage
-    clock: Clock | None
     marks: bool  # a backward pass will follow
+    clock: Clock | None = None
     path: Sequence[int] | None = None  # None while a chunk scouts, alone and without turns
     splits: set[tuple[int, int]] = field(default_factory=set)  # the (position, chunk) that have I and W turns
     has_backward_turns: bool = False

@@ -5,6 +5,7 @@ Zero-bubble schedules need that split. Every other kind of layer computes both a
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +15,24 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from pipehelper import _torch
+from pipehelper.placement.costs import WORTH_DEFERRING
 from pipehelper.runtime.forwards import Forward
-from pipehelper.runtime.gradients import Gradients
+from pipehelper.runtime.gradients import Gradients, can_bypass_autograd
 from pipehelper.runtime.here import here
 from pipehelper.runtime.loans import Loans
 
-WORTH_FUSING = 1 << 15
-"""Weights with fewer elements cost more in Python than they save, unless the schedule asks for the split."""
+
+def worth_fusing(weights: Mapping[Tensor, int | None], schedule: str) -> dict[Tensor, int | None]:
+    """Those of `weights` to treat so. A small one costs more in Python than it saves, unless asked for."""
+    least = 0 if schedule in ("zb-h1", "zb-v", "v-half") else WORTH_DEFERRING
+    return {
+        weight: home
+        for weight, home in weights.items()
+        if weight.numel() >= least
+        and can_bypass_autograd(weight)
+        and weight.is_floating_point()
+        and weight.is_contiguous()
+    }
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from pipehelper import _torch
 from pipehelper._warn import warn
+from pipehelper.batch import leaves, map_tensors
 
 _PROBE_ELEMENTS = 4096
 
@@ -102,6 +103,12 @@ class Links:
     def move(self, tensor: Tensor, target: torch.device, ready: torch.Event | None = None) -> Tensor:
         """`tensor.to(target)`, over a link."""
         return tensor if tensor.device == target else self.send([tensor], target, ready).receive()[0]
+
+    def move_all(self, tree: Any, target: torch.device) -> Any:
+        """Move every tensor of a nesting. One that is there twice stays one tensor."""
+        tensors = {id(leaf): leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)}
+        moved = {key: self.move(tensor, target) for key, tensor in tensors.items()}
+        return map_tensors(lambda tensor: moved[id(tensor)], tree)
 
     def carry(self, tensor: Tensor, target: torch.device) -> Tensor:
         """Move a weight for good. It ends in the compute stream's memory, and avoids a faulty link."""

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipehelper import _torch
-from pipehelper.batch import leaves, map_tensors, write_back
 from pipehelper.runtime import glue, randomness, targets
 from pipehelper.runtime.here import here
-from pipehelper.runtime.recompute import Recomputation, buffers_protected
-from pipehelper.runtime.relay import Relay, Shipment
+from pipehelper.runtime.porter import Porter
+from pipehelper.runtime.recompute import Call, Recomputation, learn_which_inputs_are_lost
 
 if TYPE_CHECKING:
     from pipehelper.runtime.batch_norm import Moments
@@ -23,7 +22,8 @@ if TYPE_CHECKING:
     from pipehelper.runtime.itinerary import Itinerary
     from pipehelper.runtime.linear import Account
     from pipehelper.runtime.loans import Loans
-    from pipehelper.runtime.survey import Scout, Watch
+    from pipehelper.runtime.state import Watch
+    from pipehelper.runtime.survey import Scout
     from pipehelper.runtime.wiring import Wiring
 
 
@@ -35,7 +35,8 @@ class Shared:
     fused: Container[Tensor] = ()  # the weights whose gradients bypass autograd
     casts: bool = False  # autocast is on
     handles_linears: bool = False
-    replays: bool = False  # the model's own checkpoints may replay a gate, and must draw the same numbers
+    hooks: object = None  # the caller's saved-tensor hooks; any others are a checkpoint's
+    met_checkpoint: bool = False  # the model has put a checkpoint of its own around a gate
 
 
 class Passage:
@@ -43,7 +44,7 @@ class Passage:
 
     def __init__(self, wiring: Wiring, shared: Shared, device: torch.device) -> None:
         self.wiring, self.shared, self.device = wiring, shared, device
-        self.relay = Relay(wiring.links) if wiring.moves else None
+        self.porter = Porter(wiring, shared.loans) if wiring.moves else None
         self.itinerary: Itinerary | None = None
         self.dice: randomness.Dice | None = None
         self.scout: Scout | None = None
@@ -52,19 +53,23 @@ class Passage:
         self.denominators: list[Tensor] | None = None
         self.open_account: Account | None = None
         self.layer: Gate | None = None  # the one that it is inside
+        self.inputs_to_check: list[tuple[Gate, Tensor, int | None]] = []
         self._glued = False
-        self._calls: dict[Gate, int] = {}
+        self._visits: dict[Gate, int] = {}
+        self._checkpointed: dict[Gate, list[Call]] = {}
 
     @contextmanager
-    def entered(self, glued: bool, stretch: str | None = None) -> Iterator[None]:
-        """Make this the thread's passage, and perhaps begin its first stretch of random numbers."""
+    def entered(self, glued: bool, forward: bool = False) -> Iterator[None]:
+        """Make this the thread's passage."""
         outer, here.passage = here.passage, self
         was_glued, self._glued = self._glued, glued
         try:
-            if stretch is not None and self.dice is not None:
-                self.dice.begin(stretch)
+            if forward and self.dice is not None:
+                self.dice.begin("")
             with glue.Switched(glued):
                 yield
+            if forward and self.inputs_to_check:
+                learn_which_inputs_are_lost(self.inputs_to_check)
         finally:
             if self.dice is not None:
                 self.dice.end()
@@ -80,7 +85,7 @@ class Passage:
         if dice is not None:
             dice.end()
         if not gate.stages:
-            output = self._run_outer(gate, args, kwargs)
+            output = self._run(gate, args, kwargs)
         elif self._glued:
             with glue.Switched(False):
                 output = self._cross(gate, args, kwargs)
@@ -92,74 +97,54 @@ class Passage:
 
     def _cross(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         stage = gate.stages[0] if len(gate.stages) == 1 else self._next_place(gate)
-        self.device = self.wiring.stage_devices[stage]
-        itinerary, dice = self.itinerary, self.dice
+        self.device, itinerary = self.wiring.stage_devices[stage], self.itinerary
         if self.watch is not None and itinerary is not None:
             self.watch.look(everywhere=stage != itinerary.stage)
         if self.scout is not None:
-            self.scout.before_call([x for x in leaves((args, kwargs)) if isinstance(x, Tensor)], self.device)
+            self.scout.at_gate((args, kwargs), self.device)
+        if self.porter is None:
+            if itinerary is not None:
+                itinerary.reach(stage)
+            return self._run(gate, args, kwargs)
 
-        rebuilt: list[Any] = []
-        if self.relay is not None:
-            args, kwargs = self.bring((args, kwargs), self.device, rebuilt, stage)
-        elif itinerary is not None:
-            itinerary.reach(stage)
-
-        recomputed = gate.recomputed and torch.is_grad_enabled()
-        if dice is not None:
-            dice.begin(gate.name, self.device if recomputed else None)
-        output = (
-            Recomputation(self, gate).run(args, kwargs) if recomputed else self.run_layer(gate, args, kwargs)
-        )
-        if dice is not None:
-            dice.end()
-        if self.relay is not None:
-            self.hand_back(rebuilt)
+        delivery = self.porter.send((args, kwargs), self.device, at_gate=True)
+        if itinerary is not None:
+            itinerary.reach(stage, delivery.parcels)
+        output = self._run(gate, *delivery.receive())
+        delivery.hand_back()
         return output
 
-    def bring(self, tree: Any, device: torch.device, rebuilt: list[Any], stage: int | None = None) -> Any:
-        """`tree` on `device`. Its copies start before the wait for `stage`'s turn, and land after it."""
-        relay = self.relay
-        assert relay is not None
-        absent: list[Tensor] = []
-        # What a model keeps on the host is there on purpose, unless a stage is.
-        host_stays = stage is not None and randomness.CPU not in self.wiring.devices
-
-        def there(tensor: Tensor) -> Tensor:
-            source = tensor.device
-            if source == device:
-                if _torch.version(tensor) is None:  # we could not tell afterwards that the layer wrote to it
-                    relay.before_write(tensor)
-                return tensor
-            if (host_stays and source == randomness.CPU) or tensor.is_meta:
-                return tensor
-            if isinstance(tensor, nn.Parameter):
-                return self.shared.loans.borrow(tensor, device)
-            if (copy := relay.find(tensor, device)) is None:
-                absent.append(tensor)
-            return tensor if copy is None else copy
-
-        relay.write_back()
-        moved = map_tensors(there, tree, rebuilt=rebuilt)
-        shipments: Sequence[Shipment] = relay.send(absent, device) if absent else ()
-        if self.itinerary is not None and stage is not None:
-            self.itinerary.reach(stage, [shipment.parcel for shipment in shipments])
-        if not shipments:
-            return moved
-        relay.receive(shipments)
-        rebuilt.clear()
-        return map_tensors(there, tree, rebuilt=rebuilt)
-
-    def hand_back(self, rebuilt: list[Any]) -> None:
-        """Repeat on the caller's arguments what a layer did to our copies of them."""
-        assert self.relay is not None
-        self.relay.write_back()
-        if rebuilt:
-            write_back(rebuilt)
+    def _run(self, gate: Gate, args: Any, kwargs: Any, replay: bool = False) -> Any:
+        dice, shared = self.dice, self.shared
+        recomputed = gate.recomputed and torch.is_grad_enabled()
+        checkpointed = not replay and (
+            _torch.saved_tensor_hooks() != shared.hooks or _torch.in_custom_function()
+        )
+        if dice is not None:
+            (dice.resume if replay else dice.begin)(gate.name, self.device if recomputed else None)
+        if not (recomputed or checkpointed):
+            output = self.run_layer(gate, args, kwargs)
+        else:
+            call = Call(gate, self.device, None if dice is None else dice.seed)
+            output = (
+                Recomputation(self, call).run(args, kwargs)
+                if recomputed
+                else self.run_layer(gate, args, kwargs)
+            )
+            call.returned()
+            if checkpointed:
+                shared.met_checkpoint = True
+                self._checkpointed.setdefault(gate, []).append(call)
+        if dice is not None:
+            dice.end()
+        return output
 
     def run_layer(self, gate: Gate, args: Any, kwargs: Any, checkpointed: bool = False) -> Any:
+        """The module's own forward, with the glue mode on if it needs that or we do not know yet."""
+        if not gate.stages:
+            return gate.inner(*args, **kwargs)
         scout = self.scout
-        learning = scout is not None or (gate.needs_glue is None and self.relay is not None)
+        learning = scout is not None or (gate.needs_glue is None and self.porter is not None)
         glued = learning or gate.needs_glue or (self.shared.casts and gate.has_uncast_weights)
         outer, self.layer = self.layer, gate
         try:
@@ -178,75 +163,67 @@ class Passage:
         finally:
             self.layer = outer
 
-    def _run_outer(self, gate: Gate, args: Any, kwargs: Any) -> Any:
-        if self.dice is None:
-            return gate.inner(*args, **kwargs)
-        self.dice.begin(gate.name)
-        output = gate.inner(*args, **kwargs)
-        self.dice.end()
-        return output
-
     def _next_place(self, gate: Gate) -> int:
-        if _torch.in_backward():  # replayed in the turn of the place in question
-            return next(
-                (s for s in gate.stages if self.wiring.stage_devices[s] == self.device), gate.stages[0]
-            )
-        nth = self._calls[gate] = self._calls.get(gate, -1) + 1
+        nth = self._visits[gate] = self._visits.get(gate, -1) + 1
         return gate.stages[nth % len(gate.stages)]
 
     # Recomputation
 
+    @contextmanager
+    def replaying(self, call: Call) -> Iterator[None]:
+        """The circumstances in which a layer that we recompute first ran, on whichever thread asks for it."""
+        dice = None if call.seed is None or self.dice is None else self.dice.fork(call.seed)
+        device, self.device = self.device, call.device
+        try:
+            with others_put_down(), self._off_the_record(dice), self.entered(glued=False), call.rewound():
+                if dice is not None:
+                    dice.resume(call.gate.name, call.device)
+                yield
+        finally:
+            self.device = device
+
     def _replay(self, gate: Gate, args: Any, kwargs: Any) -> Any:
-        """The model's own checkpoint runs a gate again. The backward pass takes the turns, so this does not."""
-        seed = randomness.replayed_seed() if self.shared.replays else None
-        dice = None if seed is None or self.dice is None else self.dice.fork(seed)
-        with self._borrowed(dice), buffers_protected(gate.module):
-            if gate.stages:
-                with glue.Switched(False):
-                    output = self._cross(gate, args, kwargs)
+        """The model's own checkpoint runs a gate again. The backward pass takes the turns, not the gate."""
+        call = self._find_call(gate)
+        dice = None if call.seed is None or self.dice is None else self.dice.fork(call.seed)
+        with self._off_the_record(dice), call.rewound():
+            if not gate.stages:
+                output = self._run(gate, args, kwargs, replay=True)
             else:
-                output = self._run_outer(gate, args, kwargs)
+                self.device = call.device
+                with glue.Switched(False):
+                    delivery = self.porter and self.porter.send((args, kwargs), self.device, at_gate=True)
+                    output = self._run(
+                        gate, *(delivery.receive() if delivery else (args, kwargs)), replay=True
+                    )
+                    if delivery:
+                        delivery.hand_back()
         if dice is not None:
             dice.leave_seeded()
         return output
 
-    @contextmanager
-    def replaying(self, gate: Gate, device: torch.device, seed: int | None) -> Iterator[None]:
-        """The surroundings in which a layer that we recompute first ran, on whichever thread asks for it."""
-        dice = None if seed is None or self.dice is None else self.dice.fork(seed)
-        with others_put_down(), self._borrowed(dice), self.entered(glued=False):
-            self.device = device
-            if dice is not None:
-                dice.resume(gate.name, device)
-            yield
+    def _find_call(self, gate: Gate) -> Call:
+        """The call that is being replayed: the one that the restored seed points to, or else the latest."""
+        seed, calls = randomness.replayed_seed(), self._checkpointed.get(gate)
+        if not calls:  # a direct call's passage ended with its forward
+            return Call(gate, gate.device, seed)
+        call = next((call for call in calls if seed is not None and call.seed == seed), calls[-1])
+        calls.remove(call)
+        calls.insert(0, call)  # kept for a second backward pass
+        return call
 
     @contextmanager
-    def _borrowed(self, dice: randomness.Dice | None) -> Iterator[None]:
-        """Use the passage for a replay: with other dice, off the schedule, and unobserved."""
-        kept = self.dice, self.itinerary, self.scout, self.watch, self.device
-        self.dice, self.itinerary, self.scout, self.watch = dice, None, None, None
+    def _off_the_record(self, dice: randomness.Dice | None) -> Iterator[None]:
+        kept = self.dice, self.scout
+        self.dice, self.scout = dice, None
         try:
             yield
         finally:
             if dice is not None:
                 dice.end()
-            self.dice, self.itinerary, self.scout, self.watch, self.device = kept
+            self.dice, self.scout = kept
 
     # For the glue mode and the linear layers
-
-    def fetch(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """`tensor` on `device`, for use at once. A weight, or a view of one, is copied only once a step."""
-        if self.relay is None or tensor.device == device:
-            return tensor
-        if isinstance(tensor, nn.Parameter):
-            return self.shared.loans.borrow(tensor, device)
-        base = _torch.base_of(tensor)
-        if isinstance(base, nn.Parameter) and _is_plain_view(tensor, base):
-            with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
-                whole = self.shared.loans.borrow(base, device)
-                return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        self.relay.write_back()
-        return self.relay.fetch(tensor, device)
 
     def used_glue(self) -> None:
         if self.layer is not None:
@@ -266,8 +243,10 @@ class Passage:
         return self.open_account if _torch.backward_fills_every_grad() else None
 
     def close(self) -> None:
-        if self.relay is not None:
-            self.relay.clear()
+        if self.porter is not None:
+            self.porter.relay.clear()
+        self.inputs_to_check.clear()
+        self._checkpointed.clear()
         self.itinerary = self.scout = self.watch = self.open_account = None
 
 
@@ -275,8 +254,3 @@ def others_put_down() -> AbstractContextManager[None]:
     """Free the generators that this thread's passage holds, before something else takes them in order."""
     passage = here.passage
     return nullcontext() if passage is None or passage.dice is None else passage.dice.put_down()
-
-
-def _is_plain_view(view: Tensor, base: Tensor) -> bool:
-    whole = view.numel() == base.numel()  # a slice is cheaper to send by itself
-    return whole and view.dtype == base.dtype and base.is_contiguous() and base.storage_offset() == 0

@@ -37,15 +37,34 @@ def generators_of(devices: Iterable[torch.device]) -> tuple[torch.device, ...]:
     return tuple(sorted({CPU, *devices}, key=str))
 
 
-def get_state(device: torch.device) -> Tensor:
+def _get_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device == CPU else torch.get_device_module(device).get_rng_state(device)
 
 
-def set_state(device: torch.device, state: Tensor) -> None:
+def _set_state(device: torch.device, state: Tensor) -> None:
     if device == CPU:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+class States:
+    """The generators as they are now."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._states = {}
+        for device in devices:
+            with _lock(device):
+                self._states[device] = _get_state(device)
+
+    def have_moved(self) -> bool:
+        now = States(self._states)._states
+        return not all(torch.equal(state, now[device]) for device, state in self._states.items())
+
+    def restore(self) -> None:
+        for device, state in self._states.items():
+            with _lock(device):
+                _set_state(device, state)
 
 
 def peek_seed() -> int:
@@ -68,9 +87,9 @@ def chunk_seed(step_seed: int, chunk: int) -> int:
 
 
 def replayed_seed() -> int | None:
-    """The seed of the stretch in which the checkpoint now being replayed began, if it was one of ours."""
+    """In a checkpoint's replay: the seed of the stretch that comes next, if the checkpoint began in one."""
     seed = torch.initial_seed()
-    return seed if seed >> _BITS == _TAG else None
+    return _next(seed) if seed >> _BITS == _TAG else None
 
 
 class Dice:
@@ -88,7 +107,7 @@ class Dice:
 
     def begin(self, stretch: Hashable, suspect: torch.device | None = None) -> None:
         """Start the next stretch. `suspect` is a generator to seed even if it was never seen to be used."""
-        self._advance()
+        self.seed = _next(self.seed)
         self.resume(stretch, suspect)
 
     def resume(self, stretch: Hashable, suspect: torch.device | None = None) -> None:
@@ -105,26 +124,28 @@ class Dice:
         self.drew = self.drew or bool(known)
         for device in needed:
             _lock(device).acquire()
-            self._borrowed.append((device, get_state(device)))
+            self._borrowed.append((device, _get_state(device)))
             _seed(device, self.seed)
-        self._seeded = {device: get_state(device) for device in watched}
+        self._seeded = {device: _get_state(device) for device in watched}
 
     def end(self) -> None:
         """End the stretch. Always called before waiting for a turn, so generators cannot deadlock."""
         if not self._borrowed:
             return
         if self._seeded:
-            used = {d for d, state in self._seeded.items() if not torch.equal(state, get_state(d))}
+            used = {d for d, state in self._seeded.items() if not torch.equal(state, _get_state(d))}
             self._draws[self._stretch] = tuple(used.union(self._draws.get(self._stretch, ())))
             self.drew = self.drew or bool(used)
         while self._borrowed:
             device, state = self._borrowed.pop()
-            set_state(device, state)
+            _set_state(device, state)
             _lock(device).release()
 
     def leave_seeded(self) -> None:
         """Seed the next stretch of a replayed checkpoint, which itself restores the generators afterwards."""
-        self._advance()
+        if not any(self._draws.values()):
+            return
+        self.seed = _next(self.seed)
         for device in self._generators:
             _seed(device, self.seed)
 
@@ -133,7 +154,7 @@ class Dice:
         self._seeded = {}
         for device in self._generators:
             _lock(device).acquire()
-            self._borrowed.append((device, get_state(device)))
+            self._borrowed.append((device, _get_state(device)))
 
     def fork(self, seed: int) -> Dice:
         """Dice that repeat the chain from `seed`."""
@@ -145,9 +166,9 @@ class Dice:
     def put_down(self) -> Iterator[None]:
         """Free the generators while this thread waits for others that may need them."""
         held = [device for device, _ in self._borrowed]
-        states = [get_state(device) for device in held]
+        states = [_get_state(device) for device in held]
         for device, state in reversed(self._borrowed):
-            set_state(device, state)
+            _set_state(device, state)
             _lock(device).release()
         try:
             yield
@@ -155,11 +176,12 @@ class Dice:
             self._borrowed = []
             for device, state in zip(held, states, strict=True):
                 _lock(device).acquire()
-                self._borrowed.append((device, get_state(device)))
-                set_state(device, state)
+                self._borrowed.append((device, _get_state(device)))
+                _set_state(device, state)
 
-    def _advance(self) -> None:
-        self.seed = _TAG << _BITS | (self.seed * 0x5DEECE66D + 11) & _MASK  # drand48's full-period step
+
+def _next(seed: int) -> int:
+    return _TAG << _BITS | (seed * 0x5DEECE66D + 11) & _MASK  # drand48's full-period step
 
 
 def _lock(device: torch.device) -> threading.RLock:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import is_
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,89 +19,98 @@ if TYPE_CHECKING:
     from pipehelper.runtime.passage import Passage
 
 
-class _Buffer(NamedTuple):
-    owner: nn.Module
-    name: str
-    value: Tensor
+class Call:
+    """The circumstances of one call of a gate, kept for its replay by our checkpoint or the model's."""
+
+    def __init__(self, gate: Gate, device: torch.device, seed: int | None) -> None:
+        self.gate, self.device, self.seed = gate, device, seed
+        modules = list(gate.module.modules())
+        self._attributes = [(vars(module), dict(vars(module))) for module in modules]
+        self._buffers = [
+            (module, name, buffer, _torch.version(buffer), buffer.detach().clone())
+            for module in modules
+            for name, buffer in _torch.own_buffers(module).items()
+            if buffer is not None
+        ]
+
+    def returned(self) -> None:
+        """Keep only the buffers that the call has changed."""
+        self._buffers = [
+            (module, name, buffer, version, value)
+            for module, name, buffer, version, value in self._buffers
+            # The normalisation kernels write their statistics without counting it.
+            if isinstance(module, _torch.NormBase)
+            or getattr(module, name) is not buffer
+            or _torch.version(buffer) != version
+        ]
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """The layer's attributes and buffers as the call found them, and afterwards as they are now."""
+        present = [(attributes, dict(attributes)) for attributes, _ in self._attributes]
+        buffers = [(module, name, getattr(module, name)) for module, name, *_ in self._buffers]
+        try:
+            _restore(self._attributes)
+            for module, name, _, _, value in self._buffers:
+                _torch.own_buffers(module)[name] = value.clone()
+            yield
+        finally:
+            _restore(present)
+            for module, name, buffer in buffers:
+                _torch.own_buffers(module)[name] = buffer
 
 
 class Recomputation:
-    """One call of a layer that keeps its inputs and drops its activations."""
+    """A call of a layer that keeps its inputs and drops its activations."""
 
-    def __init__(self, passage: Passage, gate: Gate) -> None:
-        self._passage, self._gate, self._device = passage, gate, passage.device
-        self._seed = None if passage.dice is None else passage.dice.seed
+    def __init__(self, passage: Passage, call: Call) -> None:
+        self._passage, self._call = passage, call
         self._live: tuple[Any, Any] | None = None
 
     def run(self, args: Any, kwargs: Any) -> Any:
-        gate = self._gate
-        inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        versions = list(map(_torch.version, inputs))
+        gate = self._call.gate
+        if gate.loses_inputs is None:
+            self._passage.inputs_to_check += [(gate, x, _torch.version(x)) for x in _tensors((args, kwargs))]
         self._live = args, kwargs
-        # As they are now: the layer may append to a cache, or overwrite its input.
-        self._arguments = self._untouched(snapshot((args, kwargs)))
-        buffers = list(_buffers(gate.module))
-        self._buffers = [buffer._replace(value=buffer.value.clone()) for buffer in buffers]
-        buffer_versions = [_torch.version(buffer.value) for buffer in buffers]
+        self._arguments = self._spare((args, kwargs))
+        # RReLU saves its noise before it draws it, so stopping at the last saved tensor would leave garbage.
+        early_stop = not any(isinstance(module, nn.RReLU) for module in gate.module.modules())
+        # Given the tensors, `checkpoint` knows the autocast device, and raises if they are written to later.
+        tensors = _tensors(self._arguments)
+        return checkpoint(
+            self._run, *tensors, use_reentrant=False, preserve_rng_state=False, early_stop=early_stop
+        )
 
-        # Given the tensors, `checkpoint` knows the autocast device and notices later writes to them.
-        kept = [leaf for leaf in leaves(self._arguments) if isinstance(leaf, Tensor)]
-        output = checkpoint(self._call, *kept, use_reentrant=False, preserve_rng_state=False)
-
-        gate.writes_inputs = bool(gate.writes_inputs) or versions != list(map(_torch.version, inputs))
-        self._buffers = [
-            saved
-            for saved, buffer, version in zip(self._buffers, buffers, buffer_versions, strict=True)
-            if _has_moved(buffer, version)
-        ]
-        return output
-
-    def _call(self, *_: Tensor) -> Any:
+    def _run(self, *_: Tensor) -> Any:
         if self._live is not None:
             (args, kwargs), self._live = self._live, None
-            return self._passage.run_layer(self._gate, args, kwargs, checkpointed=True)
-        with self._passage.replaying(self._gate, self._device, self._seed), _swapped(self._buffers):
-            return self._passage.run_layer(self._gate, *self._untouched(snapshot(self._arguments)))
+            return self._passage.run_layer(self._call.gate, args, kwargs, checkpointed=True)
+        with self._passage.replaying(self._call):
+            return self._passage.run_layer(self._call.gate, *self._spare(self._arguments))
 
-    def _untouched(self, arguments: Any) -> Any:
-        if self._gate.writes_inputs is False:
+    def _spare(self, arguments: Any) -> Any:
+        """A copy of all that might change: the layer may append to a cache, or overwrite its input."""
+        arguments = snapshot(arguments)
+        if self._call.gate.loses_inputs is False:
             return arguments
-        clones: dict[int, Tensor] = {}  # a tensor that is passed twice stays one tensor
-        return map_tensors(lambda t: t if _is_weight(t) else clones.setdefault(id(t), t.clone()), arguments)
+        clones = {id(x): x if isinstance(x, nn.Parameter) else x.clone() for x in _tensors(arguments)}
+        return map_tensors(lambda tensor: clones[id(tensor)], arguments)
 
 
-@contextmanager
-def buffers_protected(module: nn.Module) -> Iterator[None]:
-    """Keep a replay by the model's own checkpointing from updating buffers a second time."""
-    with _swapped(list(_buffers(module))):
-        yield
+def learn_which_inputs_are_lost(inputs: list[tuple[Gate, Tensor, int | None]]) -> None:
+    """At the end of a forward: only layers whose inputs were overwritten since need to keep clones."""
+    for gate, tensor, version in inputs:
+        gate.loses_inputs = bool(gate.loses_inputs) or _torch.version(tensor) != version
+    inputs.clear()
 
 
-@contextmanager
-def _swapped(buffers: list[_Buffer]) -> Iterator[None]:
-    present = [buffer._replace(value=getattr(buffer.owner, buffer.name)) for buffer in buffers]
-    try:
-        with torch.no_grad():
-            for owner, name, value in buffers:
-                setattr(owner, name, value.clone())
-        yield
-    finally:
-        for owner, name, value in present:
-            setattr(owner, name, value)
+def _restore(saved: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for attributes, values in saved:
+        if len(attributes) != len(values) or not all(map(is_, attributes.values(), values.values())):
+            attributes.update(values)
+            for name in attributes.keys() - values.keys():
+                del attributes[name]
 
 
-def _buffers(layer: nn.Module) -> Iterator[_Buffer]:
-    for owner in layer.modules():
-        for name, value in _torch.own_buffers(owner).items():
-            if value is not None:
-                yield _Buffer(owner, name, value)
-
-
-def _has_moved(buffer: _Buffer, version: int | None) -> bool:
-    rebound = getattr(buffer.owner, buffer.name) is not buffer.value
-    # The normalisation kernels write their statistics without counting it.
-    return rebound or _torch.version(buffer.value) != version or isinstance(buffer.owner, _torch.NormBase)
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter)
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]

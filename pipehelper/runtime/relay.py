@@ -78,6 +78,7 @@ class Relay:
                 if _torch.version(copy) != version and (original := copies.original()) is not None:
                     self._links.fence(original.device)
                     original.copy_(self._links.move(copy, original.device))
+                    self._links.fence(device)  # the next layer may write to the copy again
                     copies.version, copies.on = (
                         _torch.version(original),
                         {device: (copy, _torch.version(copy))},

@@ -21,14 +21,14 @@ _PLAIN = (bool, int, float, str, tuple)
 class Snapshot:
     """The attributes of some modules, with what lies in their lists, dicts and plain objects."""
 
-    def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]], buffers: bool = True) -> None:
         self._owners: list[tuple[str, Any]] = []
         self._views: list[Collection[Any]] = []  # live, so that comparing needs no walk
         self._large: list[tuple[str, Collection[Any], int]] = []
         self._tensors: list[tuple[str, Tensor]] = []
         self._seen: set[int] = set()
         for name, module in modules:
-            self._add_module(name, module)
+            self._add_module(name, module, buffers)
         self._lengths = list(map(len, self._views))
         self._values = list(chain.from_iterable(self._views))
         self._keys = [list(owner) if isinstance(owner, dict) else None for _, owner in self._owners]
@@ -63,13 +63,14 @@ class Snapshot:
             elif len(owner) != length or not all(map(_same, before, owner)):
                 yield name
 
-    def _add_module(self, name: str, module: nn.Module) -> None:
+    def _add_module(self, name: str, module: nn.Module, with_buffers: bool) -> None:
         attributes = vars(module)
         self._watch(name, attributes)
         for key, value in attributes.items():
             if key not in _built_in():
                 self._add(_join(name, key), value, _DEPTH)
         members, buffers, hooks = _torch.registries(module)
+        buffers = buffers if with_buffers else {}
         for table in (*members, buffers):
             self._watch(name, table)
         for table in hooks:
@@ -97,6 +98,26 @@ class Snapshot:
     def _watch(self, name: str, owner: Any) -> None:
         self._owners.append((name, owner))
         self._views.append(owner.values() if isinstance(owner, dict) else owner)
+
+
+class Watch:
+    """Collects the attributes that chunks change. It looks at every gate, to catch set-and-restore.
+
+    A watch over overlapping chunks leaves buffers out, since a recomputation swaps them for a moment.
+    """
+
+    def __init__(self, model: nn.Module, layers: Iterable[nn.Module], overlapping: bool = False) -> None:
+        self.overlapping = overlapping
+        self.changed: dict[str, None] = {}  # in the order seen
+        inside = {module for layer in layers for module in layer.modules()}
+        self._all = Snapshot(model.named_modules(), not overlapping)
+        self._outer = Snapshot(
+            (item for item in model.named_modules() if item[1] not in inside), not overlapping
+        )
+
+    def look(self, everywhere: bool) -> None:
+        """Layers need a look only when a turn ends: until then no other chunk can run them."""
+        self.changed.update(dict.fromkeys((self._all if everywhere else self._outer).changes()))
 
 
 @cache

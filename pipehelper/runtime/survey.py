@@ -6,16 +6,16 @@ adds up its gradients in the same order as one without.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipehelper import _torch
-from pipehelper.batch.tree import Path, named_leaves
+from pipehelper.batch.tree import Path, leaves, named_leaves
 from pipehelper.batch.weights import find_labels
 from pipehelper.runtime.randomness import Draws
 from pipehelper.runtime.state import Snapshot
@@ -34,24 +34,7 @@ class Survey:
     replays: bool = False  # the model has checkpoints of its own
     auxiliary_loss: str | None = None
     stateful: bool = False
-
-    @property
-    def contends_for_generators(self) -> bool:
-        return self.replays and any(self.draws.values())
-
-
-class Watch:
-    """Collects the attributes that a chunk changes. It looks at every gate, to catch set-and-restore."""
-
-    def __init__(self, model: nn.Module, layers: Collection[nn.Module]) -> None:
-        self.changed: dict[str, None] = {}  # in the order seen
-        inside = {module for layer in layers for module in layer.modules()}
-        self._all = Snapshot(model.named_modules())
-        self._outer = Snapshot(item for item in model.named_modules() if item[1] not in inside)
-
-    def look(self, everywhere: bool) -> None:
-        """Layers need a look only when a turn ends: until then no other chunk can run them."""
-        self.changed.update(dict.fromkeys((self._all if everywhere else self._outer).changes()))
+    missed_draws: bool = False  # some chunk drew where the scout did not: the next step looks everywhere
 
 
 class Scout:
@@ -60,10 +43,13 @@ class Scout:
     def __init__(self, survey: Survey, chunk: Any) -> None:
         self._hooks = _torch.saved_tensor_hooks()  # any others are a checkpoint's
         self._survey = survey
-        leaves = named_leaves(chunk)
-        self._unused = {id(leaf): (path, leaf) for path, leaf in leaves if isinstance(leaf, Tensor)}
-        self.targets = TargetTracer(leaves, find_labels(chunk))
+        named = named_leaves(chunk)
+        self._unused = {id(leaf): (path, leaf) for path, leaf in named if isinstance(leaf, Tensor)}
+        self.targets = TargetTracer(named, find_labels(chunk))
         survey.scoring = self.targets.scoring
+
+    def at_gate(self, arguments: Any, device: torch.device) -> None:
+        self.before_call([leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)], device)
 
     def before_call(self, operands: Sequence[Tensor], device: torch.device) -> None:
         for operand in operands:

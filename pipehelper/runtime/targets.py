@@ -29,6 +29,7 @@ class Scoring:
 
     labels: Count | None = None  # how it reads `labels`, if it does
     means: list[Count] = field(default_factory=list)  # what its means are over
+    undecided: bool = False  # the chunk had nothing to score, so it showed nothing
     opaque: bool = False  # some mean is over targets that it computes: they must be counted at each step
 
 
@@ -58,14 +59,16 @@ class TargetTracer:
             self._origins[id(leaf)] = path, leaf, _torch.version(leaf)
 
     def follow(self, func: Callable[..., Any], operands: Sequence[Tensor], result: Any) -> None:
-        if len(operands) == 1 and isinstance(result, Tensor) and getattr(func, "__name__", "") in _REARRANGE:
-            if (path := self._origin(operands[0])) is not None:
-                self._origins[id(result)] = path, result, _torch.version(result)
+        if len(operands) != 1 or getattr(func, "__name__", "") not in _REARRANGE:
+            return
+        if isinstance(result, Tensor) and (path := self._origin(operands[0])) is not None:
+            self._origins[id(result)] = path, result, _torch.version(result)
 
     def saw_loss(self, target: Tensor, options: Mapping[str, Any]) -> None:
         if not holds_classes(target):
             return
         ignore_index = options.get("ignore_index", -100)
+        self.scoring.undecided = self._scores_nothing(ignore_index)
         count = self._explain(target, self._origin(target), ignore_index)
         if options.get("reduction", "mean") == "mean":
             if count is None or options.get("weight") is not None:
@@ -74,6 +77,9 @@ class TargetTracer:
                 self.scoring.means.append(count)
         if self.scoring.labels is None:
             self.scoring.labels = self._explain(target, self._labels, ignore_index, loosely=True)
+
+    def _scores_nothing(self, ignored: int) -> bool:
+        return self._labels in self._leaves and not (self._leaves[self._labels] != ignored).any()
 
     def _origin(self, tensor: Tensor) -> Path | None:
         path, _, version = self._origins.get(id(tensor), (None, None, None))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.placement import Plan
+from pipehelper.placement.layers import companions
 from pipehelper.runtime import forwards, randomness
-from pipehelper.runtime.batch_norm import BatchNormForward, is_plain_batch_norm
+from pipehelper.runtime.batch_norm import BatchNormForward
 from pipehelper.runtime.gates import Door, Gate
 from pipehelper.runtime.linear import LinearForward, is_plain_linear
 from pipehelper.runtime.links import Links
@@ -30,22 +32,30 @@ class Wiring:
         self.is_needed_directly = self.moves or bool(plan.recomputed)
         self.direct_draws: randomness.Draws = {}
         self.gates: list[Gate] = []
+        self._sentinels: dict[torch.device, Gate] = {}  # one gate on each device
         self._linears: list[tuple[LinearForward, int | None]] = []
 
         forwards.remove_all(model)
         self._fit_weighted_modules(model, plan)
         self._fit_gates(model, plan)
-        self.door = self._fit_doors(model)
-        self._sentinels = list(
-            {gate.device: gate for gate in self.gates if gate.weights_on is not None}.values()
-        )
+        self._fit_doors(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the gates, which enlist again: a copy of one layer must not drag the whole model along."""
+        return {**vars(self), "gates": [], "_sentinels": {}, "_linears": []}
+
+    def enlist(self, gate: Gate) -> None:
+        self.gates.append(gate)
+        if gate.weights_on is not None:
+            self._sentinels[gate.weights_on] = gate
 
     def is_in_place(self) -> bool:
-        return all(gate.is_in_place() for gate in self._sentinels)
+        return all(gate.is_in_place() for gate in self._sentinels.values())
 
     def notice_compiled_layers(self) -> None:
         for gate in self.gates:
-            gate.stay_in_front()
+            if gate.module is not None:
+                gate.stay_in_front()
 
     def linear_weights(self) -> dict[Tensor, int | None]:
         """The weights of plain linear layers, each with its worker, or None if it has several owners."""
@@ -61,7 +71,7 @@ class Wiring:
         for stage in plan.stages:
             for name in (*stage.layers, *stage.others):
                 for module in model.get_submodule(name).modules():
-                    if is_plain_batch_norm(module):
+                    if isinstance(module, _torch.BatchNorm) and "forward" not in vars(module):
                         BatchNormForward(module)
                     elif is_plain_linear(module):
                         tied = owners[_torch.own_parameters(module).get("weight")] > 1  # type: ignore[index]
@@ -69,25 +79,25 @@ class Wiring:
 
     def _fit_gates(self, model: nn.Module, plan: Plan) -> None:
         places: dict[nn.Module, tuple[str, torch.device, list[int]]] = {}
+        in_step = companions(model, [name for stage in plan.stages for name in stage.layers])
         for index, stage in enumerate(plan.stages):
             for name in (*stage.layers, *stage.others):
                 _, _, stages = places.setdefault(model.get_submodule(name), (name, stage.device, []))
-                if name in stage.layers or not stage.layers:  # a stage that is all head needs a way in
+                # A layer's companion may be called before it, and a stage that is all head needs a way in.
+                if name in stage.layers or name in in_step or not stage.layers:
                     stages.append(index)
         for module, (name, device, stages) in places.items():
             gate = Gate(module, self, device, name, tuple(stages[:1] if len(set(stages)) == 1 else stages))
             gate.recomputed = name in plan.recomputed
             gate.has_uncast_weights = any(map(_has_uncast_weights, module.modules()))
-            self.gates.append(gate)
         self.notice_compiled_layers()
 
-    def _fit_doors(self, model: nn.Module) -> Door:
+    def _fit_doors(self, model: nn.Module) -> None:
         doors = {"": Door(model, self, self.stage_devices[0])}
         for gate in self.gates:
             name = gate.name
             while gate.stages and (name := name.rpartition(".")[0]) not in doors:
                 doors[name] = Door(model.get_submodule(name), self, gate.device)
-        return doors[""]
 
 
 def open_links(plan: Plan) -> Links:

@@ -1,0 +1,104 @@
+"""Bringing a chunk's arguments to a device: activations by relay, weights on loan."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from pipehelper import _torch
+from pipehelper.batch import map_tensors, write_back
+from pipehelper.runtime.loans import Loans
+from pipehelper.runtime.randomness import CPU
+from pipehelper.runtime.relay import Relay
+
+if TYPE_CHECKING:
+    from pipehelper.runtime.wiring import Wiring
+
+
+class Porter:
+    def __init__(self, wiring: Wiring, loans: Loans) -> None:
+        self.relay, self.loans = Relay(wiring.links), loans
+        self._host_is_a_stage = CPU in wiring.devices
+
+    def send(self, arguments: Any, device: torch.device, at_gate: bool = False) -> Delivery:
+        """Start the copies. What a model hands a layer on the host is there on purpose, unless a stage is."""
+        self.relay.write_back()
+        return Delivery(self, arguments, device, leave_on_host=at_gate and not self._host_is_a_stage)
+
+    def fetch(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """`tensor` on `device`, for use at once. A weight, or a view of one, is copied only once a step."""
+        if tensor.device == device:
+            return tensor
+        if isinstance(tensor, nn.Parameter):
+            return self.loans.borrow(tensor, device)
+        base = _torch.base_of(tensor)
+        if isinstance(base, nn.Parameter) and _is_whole_view(tensor, base):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
+                return self.loans.borrow(base, device).as_strided(tensor.shape, tensor.stride(), 0)
+        self.relay.write_back()
+        return self.relay.fetch(tensor, device)
+
+
+class Delivery:
+    """The arguments of one call. Their copies start before the wait for a turn, and are received after it."""
+
+    __slots__ = (
+        "_absent",
+        "_arguments",
+        "_device",
+        "_leave_on_host",
+        "_moved",
+        "_porter",
+        "_rebuilt",
+        "_shipments",
+        "parcels",
+    )
+
+    def __init__(self, porter: Porter, arguments: Any, device: torch.device, leave_on_host: bool) -> None:
+        self._porter, self._arguments, self._device, self._leave_on_host = (
+            porter,
+            arguments,
+            device,
+            leave_on_host,
+        )
+        self._absent: list[Tensor] = []
+        self._rebuilt: list[Any] = []
+        self._moved = map_tensors(self._there, arguments, rebuilt=self._rebuilt)
+        self._shipments = porter.relay.send(self._absent, device) if self._absent else []
+        self.parcels = [shipment.parcel for shipment in self._shipments]
+
+    def receive(self) -> Any:
+        if not self._shipments:
+            return self._moved
+        self._porter.relay.receive(self._shipments)
+        self._rebuilt.clear()
+        return map_tensors(self._there, self._arguments, rebuilt=self._rebuilt)
+
+    def hand_back(self) -> None:
+        """Repeat on the caller's arguments what the call did to our copies of them."""
+        self._porter.relay.write_back()
+        if self._rebuilt:
+            write_back(self._rebuilt)
+
+    def _there(self, tensor: Tensor) -> Tensor:
+        source, relay = tensor.device, self._porter.relay
+        if source == self._device:
+            if tensor.is_inference():  # we could not tell afterwards that the layer wrote to it
+                relay.before_write(tensor)
+            return tensor
+        if (self._leave_on_host and source == CPU) or tensor.is_meta:
+            return tensor
+        if isinstance(tensor, nn.Parameter):
+            return self._porter.loans.borrow(tensor, self._device)
+        if (copy := relay.find(tensor, self._device)) is not None:
+            return copy
+        self._absent.append(tensor)
+        return tensor
+
+
+def _is_whole_view(view: Tensor, base: Tensor) -> bool:
+    """Such as a transpose. A slice is cheaper to send by itself."""
+    same = view.numel() == base.numel() and view.dtype == base.dtype
+    return same and base.is_contiguous() and base.storage_offset() == view.storage_offset() == 0

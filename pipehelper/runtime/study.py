@@ -1,0 +1,81 @@
+"""What one step takes from the survey of its kind of call, and what it adds to it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from pipehelper.batch import leaves
+from pipehelper.runtime.state import Snapshot, Watch
+from pipehelper.runtime.survey import Survey, longest_path, path_for
+
+if TYPE_CHECKING:
+    from pipehelper.runtime.engine import Engine
+
+
+class Study:
+    def __init__(self, engine: Engine, kind: Hashable, batches: Sequence[Any]) -> None:
+        self._engine = engine
+        self._ragged = _varying_sizes(batches)
+        self._kind = kind, self._ragged  # a size kept on the model does no harm until it varies
+        known = engine.recall(self._kind)
+        self.needs_scout = known is None
+        self.survey = known or Survey(Snapshot(()))
+        self.watch: Watch | None = None
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether the chunks must run one at a time."""
+        under_suspicion = self.watch is not None and not self.watch.overlapping
+        return self.survey.stateful or under_suspicion or self._engine.plan.schedule == "sequential"
+
+    def before_scout(self) -> Watch:
+        self.watch = self._new_watch()
+        return self.watch
+
+    def after_scout(self, visits: Sequence[int]) -> None:
+        engine, changed = self._engine, self.watch is not None and bool(self.watch.changed)
+        self.survey.path = path_for(visits, len(engine.plan.stages))
+        self.survey.state = Snapshot(engine.model.named_modules())
+        engine.sets_attributes = engine.sets_attributes or changed
+        if changed or (self._ragged and engine.sets_attributes):
+            self.watch = self._new_watch()  # perhaps only built on first use: the next chunks will tell
+        else:
+            self.watch = self._new_watch(overlapping=True) if self._ragged else None
+
+    def conclude(self, visits: Sequence[Sequence[int]], missed_draws: bool) -> None:
+        """Learn from a step whose forwards have all run. `visits` has the stages of each chunk."""
+        engine, survey, several = self._engine, self.survey, len(visits) > 1
+        survey.missed_draws = missed_draws
+        if len(longest := max(visits, key=len)) > len(survey.path):
+            survey.path = tuple(longest[: longest_path(len(engine.plan.stages))])
+        changed: list[str] = []
+        if several and not survey.stateful and engine.plan.schedule != "sequential":
+            changed = survey.state.changes() if self.watch is None else list(self.watch.changed)
+        overlapped, survey.stateful = not self.is_serial, survey.stateful or bool(changed)
+
+        if survey.stateful or not (survey.scoring.undecided or (self.watch is not None and not several)):
+            engine.remember(self._kind, survey)
+        if changed:
+            engine.warn_of_state(changed, overlapped)
+        if several:
+            engine.warn_of_coupled_rows(survey)
+
+    def _new_watch(self, overlapping: bool = False) -> Watch:
+        layers = [
+            gate.module for gate in self._engine.wiring.gates if gate.stages and gate.module is not None
+        ]
+        return Watch(self._engine.model, layers, overlapping)
+
+
+def _varying_sizes(batches: Sequence[Any]) -> frozenset[tuple[int, int]]:
+    """The (tensor, dim) pairs in which the chunks differ."""
+    shapes = {tuple(leaf.shape for leaf in leaves(batch) if isinstance(leaf, Tensor)) for batch in batches}
+    return frozenset(
+        (tensor, dim)
+        for tensor, variants in enumerate(zip(*shapes, strict=False))
+        for dim, sizes in enumerate(zip(*variants, strict=False))
+        if len(set(sizes)) > 1
+    )

@@ -1,0 +1,68 @@
+"""Weighing a step's chunks, and checking the weights against what the loss really scored. Private."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from pipehelper.batch import Cut, named_leaves
+from pipehelper.batch.weights import find_labels, weigh
+from pipehelper.runtime.chunk import Chunk
+from pipehelper.runtime.step import Step
+
+
+def kind_of_call(function: Callable[..., Any] | None, pieces: Cut) -> Hashable:
+    """Calls of the same code on batches of the same structure are expected to behave alike."""
+    while isinstance(function, partial):
+        function = function.func
+    named = named_leaves(pieces.chunks[0])
+    structure = tuple((path, getattr(x, "dtype", x)) for path, x in named if isinstance(x, Tensor | bool))
+    return getattr(function, "__code__", type(function)), structure
+
+
+def first_weights(step: Step, pieces: Cut) -> list[float]:
+    """The default weights by all that is known so far. They are fetched before anything is launched."""
+    count = step.survey.scoring.labels or find_labels(pieces.chunks[0])
+    return [float(rows) for rows in pieces.rows] if count is None else weigh(pieces.chunks, count)
+
+
+def final_weights(step: Step, pieces: Cut, first: list[float]) -> list[float]:
+    """The default weights once the scout has seen how the loss reads the labels."""
+    seen = step.survey.scoring.labels
+    return first if seen in (None, find_labels(pieces.chunks[0])) else first_weights(step, pieces)
+
+
+def check_weights(step: Step, chunks: Sequence[Chunk], weights: Sequence[float], by_default: bool) -> None:
+    """Say so if the chunks' means are not over what their weights count."""
+    scoring = step.survey.scoring
+    if len(chunks) < 2 or step.engine.has_warned("weights"):
+        return
+    if scoring.opaque:
+        counts = [sum(map(float, chunk.passage.denominators or ())) for chunk in chunks]
+    elif scoring.means and not (by_default and set(scoring.means) == {scoring.labels}):
+        batches = [chunk.batch for chunk in chunks]
+        counts = list(map(sum, zip(*(weigh(batches, count) for count in scoring.means), strict=True)))
+    else:
+        return
+    used = [weights[chunk.index] for chunk in chunks]
+    if not _in_proportion(counts, used):
+        step.engine.warn_once(
+            "weights",
+            f"The chunks were weighted by {_brief(used)}, but their cross-entropy is a mean over "
+            f"{_brief(counts)} targets, since it ignores some. The loss and gradient are therefore not the "
+            "whole batch's, and NaN if a chunk scores nothing. Pass weight=lambda chunk: <its number of "
+            "scored targets>.",
+        )
+
+
+def _in_proportion(one: Sequence[float], other: Sequence[float]) -> bool:
+    scale = sum(one) / sum(other)
+    return all(math.isclose(a, b * scale, rel_tol=1e-4) for a, b in zip(one, other, strict=True))
+
+
+def _brief(numbers: Sequence[float]) -> str:
+    return ", ".join(f"{number:g}" for number in numbers[:8]) + ", ..." * (len(numbers) > 8)

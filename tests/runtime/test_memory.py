@@ -1,0 +1,61 @@
+"""Memory and threads depend on the schedule, not on the number of chunks or steps."""
+
+import gc
+import itertools
+
+import pytest
+import torch
+
+from pipehelper import Pipeline
+from tests import support
+from tests.runtime.probes import worker_threads
+
+
+def peaks(accelerators, schedule, chunks):
+    """Each device's peak above what it holds between steps."""
+    model = support.LanguageModel(width=32, vocabulary=500, tied=False)
+    pipe = Pipeline(model, accelerators, chunks=chunks, schedule=schedule, balance=[2] * 4)
+    batch = support.tokens(2 * chunks, 64, 500)
+    pipe.forward_backward(batch, support.language_loss)
+    before = [torch.accelerator.memory_allocated(device) for device in accelerators]
+    for device in accelerators:
+        torch.accelerator.reset_peak_memory_stats(device)
+    pipe.forward_backward(batch, support.language_loss)
+    return [
+        torch.accelerator.max_memory_allocated(d) - held for d, held in zip(accelerators, before, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
+def test_peaks_are_flat_in_the_number_of_chunks(virtual, accelerators, schedule):
+    few, many = (peaks(accelerators, schedule, chunks) for chunks in (8, 32))
+    print(few, many)
+    assert many == pytest.approx(few, rel=0.1)
+
+
+def test_under_gpipe_they_are_not(virtual, accelerators):
+    few, many = (peaks(accelerators, "gpipe", chunks) for chunks in (4, 16))
+    assert many[1] > 3 * few[1]
+
+
+def test_a_long_run_of_changing_shapes_stays_flat(virtual, accelerators):
+    """`python -m benchmarks.long_run` does the same for 10,000 steps."""
+    pipe = Pipeline(support.LanguageModel(2, dropout=0.1), accelerators[:2], chunks=3)
+    shapes = itertools.cycle(itertools.product(range(1, 6), range(2, 7)))
+
+    def after(steps):
+        for rows, length in itertools.islice(shapes, steps):
+            pipe.forward_backward(support.tokens(rows, length), lambda m, b: support.language_loss(m, b))
+        return [torch.accelerator.memory_allocated(index) for index in range(2)], len(gc.get_objects())
+
+    after(25)
+    gc.collect()
+    gc.disable()
+    try:
+        (memory, objects), threads = after(25), worker_threads()
+        later_memory, later_objects = after(100)
+    finally:
+        gc.enable()
+    assert later_memory == memory
+    assert later_objects - objects < 100
+    assert len(worker_threads() - threads) <= 1
