@@ -1,0 +1,73 @@
+"""Time pipehelper and its rivals on each workload, and check what each of them computed."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+from benchmarks.speed import check, contenders, machine, torch_contender
+from benchmarks.speed.contenders import Contender, DoesNotApply
+from benchmarks.speed.processes import Processes
+from benchmarks.speed.timing import alternate
+from benchmarks.speed.workloads import WORKLOADS, Workload
+from pipehelper import schedules
+
+DEFAULT = ("pipehelper", "torch", "plain", "parlai", "one-at-a-time", "ceiling")
+CONTENDERS = (*DEFAULT, "torch-padded", *schedules.NAMES)
+
+
+def measure(options: Namespace) -> Iterator[dict[str, Any]]:
+    """One record for each workload."""
+    with ExitStack() as stack:
+
+        @cache  # long-lived, and started only if they are needed
+        def ranks(_: str) -> Processes:
+            return stack.enter_context(torch_contender.start_ranks(options.devices))
+
+        for name in options.workload:
+            yield _contest(name, options, ranks)
+
+
+def _contest(name: str, options: Namespace, ranks: Any) -> dict[str, Any]:
+    workload, devices = WORKLOADS[name](options.size, options.chunks), options.devices
+    entries: dict[str, dict[str, Any]] = {}
+    field: dict[str, Contender] = {}
+    skipped = {}
+    with ExitStack() as stack:
+        for entrant in dict.fromkeys(options.contender or [*DEFAULT, *["1f1b"] * (name == "transformer")]):
+            try:
+                if entrant.startswith("torch"):
+                    if entrant == "torch-padded" and not workload.ragged:
+                        raise DoesNotApply("the rows have one length")
+                    ranks(entrant).call("load", name, options.size, options.chunks, entrant == "torch")
+                    candidates = torch_contender.setups(workload, devices, options.torch_schedule)
+                    field[entrant], trial = torch_contender.fastest(ranks(entrant), candidates)
+                    entries[entrant] = {"trial": trial}
+                else:
+                    field[entrant] = stack.enter_context(_in_this_process(entrant, workload, options))
+                    entries[entrant] = {}
+            except DoesNotApply as reason:
+                skipped[entrant] = str(reason)
+        expected = check.reference(workload, devices[0])
+        seconds = alternate({entrant: contender.step for entrant, contender in field.items()}, options.rounds)
+        for entrant, contender in field.items():
+            error = check.error(contender.result(), expected)  # of the last timed step
+            entries[entrant] |= {"seconds": seconds[entrant], "error": error, "note": contender.note()}
+    return {"name": name, "title": workload.title, "contenders": entries, "skipped": skipped}
+
+
+def _in_this_process(entrant: str, workload: Workload, options: Namespace) -> Any:
+    devices = options.devices
+    match entrant:
+        case "plain":
+            return contenders.plain(workload, devices[0], machine.cores())
+        case "parlai":
+            return contenders.parlai(workload, devices)
+        case "ceiling":
+            return contenders.ceiling(workload, devices)
+        case "one-at-a-time":
+            return contenders.pipelined(workload, devices, "sequential", whole=True)
+    return contenders.pipelined(workload, devices, "auto" if entrant == "pipehelper" else entrant)
