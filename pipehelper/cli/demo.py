@@ -6,12 +6,15 @@ import argparse
 import copy
 import statistics
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # nothing here needs it
+    import torch
+    from torch import Tensor
 
 from pipehelper import Pipeline
 from pipehelper._text import read_text
@@ -31,7 +34,7 @@ class Size(NamedTuple):
 
 ON_CPU = Size(width=128, length=64, rows=4)
 ON_ACCELERATORS = Size(width=512, length=128, rows=8)  # with less, they would only wait for the host
-STEPS = 60
+STEPS, SAMPLE_TOKENS = 60, 48
 
 _LAYERS_PER_DEVICE, _CHUNKS_PER_DEVICE, _MOST_DEVICES = 2, 4, 16
 _PAIRS = 5  # of timed steps
@@ -119,7 +122,7 @@ def _demonstrate(
 
         screen.section(f"What it writes after {counted(steps, 'step')}")
         prompt = corpus.tokens[:1]
-        written = sample(pipe, prompt, 48, context=size.length)
+        written = sample(pipe, prompt, SAMPLE_TOKENS, context=size.length)
         screen.sample(corpus.decode(prompt.tolist()), corpus.decode(written))
     return 0
 

@@ -14,7 +14,9 @@ from functools import partial
 from importlib import metadata
 from itertools import permutations
 
-import torch
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # the report says if it is missing
+    import torch
 
 from pipehelper import Pipeline, __version__
 from pipehelper.cli.demo import device_list

@@ -32,6 +32,7 @@ def run(monkeypatch, capsys, file):
         monkeypatch.setattr(demo, name, demo.Size(width=32, length=8, rows=2))
     for name in ("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(demo, "SAMPLE_TOKENS", 4)
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.chdir(file.parent)
 
@@ -106,7 +107,7 @@ def test_the_command_needs_only_torch_and_rich(run_python):
 import runpy, sys
 sys.modules.update(dict.fromkeys(["numpy", "transformers", "accelerate", "safetensors"]))
 from pipehelper.cli import demo
-demo.ON_CPU = demo.Size(32, 8, 1)
+demo.ON_CPU, demo.SAMPLE_TOKENS = demo.Size(32, 8, 1), 10
 sys.argv[1:] = ["demo", "--steps", "2"]
 runpy.run_module("pipehelper", run_name="__main__")
 """

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import threading
+import time
 import weakref
 from collections import defaultdict
 
@@ -230,6 +231,14 @@ def test_ignored_targets_are_not_passed_over_in_silence():
         run(step, batch, model, forward_only=False)
 
 
+class Pause(nn.Module):
+    """Lets other threads draw random numbers just when a replay has set the generator."""
+
+    def forward(self, x):
+        time.sleep(0.003)
+        return x
+
+
 @pytest.mark.parametrize(
     ("virtual", "expected"), [(None, ["0101", "0000"]), (2, ["0110", "0111", "1111", "1001"])]
 )
@@ -240,8 +249,8 @@ def test_partial_checkpoints_follow_apex_and_change_no_gradient(devices, virtual
     def step(batch, stage, everything):
         flags[stage] += str(int(everything))
         x = batch[0] if stage.flags[0] else stage.layers.input_tensor
-        block = stage.layers.block
-        output = checkpoint(block, x, use_reentrant=False) if everything and checkpoints else block(x)
+        slow = nn.Sequential(Pause(), stage.layers.block)
+        output = checkpoint(slow, x, use_reentrant=False) if everything and checkpoints else slow(x)
         return output, lambda output: (functional.mse_loss(output, batch[1]), None)
 
     found = []

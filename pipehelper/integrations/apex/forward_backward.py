@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from pipehelper.batch import Chunks
 from pipehelper.batch.markers import whole_number
@@ -114,6 +116,8 @@ def _step(
 
     def visit(place: state.Place, stage: nn.Module, number: int, piece: Any) -> Any:
         flag = () if partial is None else (_checkpoints_all(place, number, len(pieces), partial),)
+        if flag and place.stage == 0:
+            _announce_checkpoints()
         result = forward_step_func(piece, stage, *flag)
         output, loss_func = _pair(result, "forward_step_func", "(output, loss_func)")
         if not place.is_last:
@@ -122,7 +126,10 @@ def _step(
         return None if forward_only else loss
 
     pipe = pipeline_of(stages)
-    pipe.model.training = any(stage.training for stage in stages)  # the pipeline learns each mode apart
+    # The pipeline learns how each kind of step behaves, and tells kinds apart by the model's attributes.
+    vars(pipe.model).update(
+        training=any(stage.training for stage in stages), kind=(_code_of(forward_step_func), partial)
+    )
     casts = dtype in (torch.float16, torch.bfloat16) and not disable_autocast
     with torch.autocast(pipe.plan.devices[0].type, dtype if casts else None, enabled=casts):
         if forward_only:
@@ -146,6 +153,17 @@ def _checkpoints_all(place: state.Place, number: int, total: int, partial: int) 
     warm_up = total * loops if total == ranks else min(2 * after + (loops - 1) * ranks, total * loops)
     nth = (number // ranks * loops + place.virtual_rank) * ranks + number % ranks
     return nth % (warm_up + 1) >= partial
+
+
+def _announce_checkpoints() -> None:
+    """Replayed dropout needs guarding, which the pipeline learns from a micro-batch that may not replay."""
+    checkpoint(torch.neg, torch.zeros((), device="cpu"), use_reentrant=False, preserve_rng_state=False)
+
+
+def _code_of(function: Any) -> object:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__code__", type(function))
 
 
 def _pair(result: Any, function: str, form: str) -> tuple[Any, Any]:
