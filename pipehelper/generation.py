@@ -73,7 +73,7 @@ def _cache_devices(model: Any) -> dict[int, torch.device]:
 
 
 def _place_cache(cache: Any, devices: dict[int, torch.device], move: Move) -> None:
-    """Move the layers of a cache that was filled elsewhere. It stays the same object, for `generate` to extend."""
+    """Move the layers of a cache that was filled elsewhere. It stays the caller's own object."""
     for part in vars(cache).values():
         if is_cache(type(part)):  # an encoder-decoder has two
             _place_cache(part, devices, move)

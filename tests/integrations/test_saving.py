@@ -66,7 +66,7 @@ def test_what_is_saved_loads_without_pipehelper(accelerators, ids, tmp_path, run
     pipe.model.merge_and_unload().save_pretrained(tmp_path / "merged")
 
     torch.save(ids, tmp_path / "ids.pt")
-    run_python(LOAD, cwd=tmp_path)
+    run_python(LOAD, cwd=tmp_path, env={"USE_HUB_KERNELS": "0"})
     assert not torch.allclose(expected["base"], expected["adapter"], atol=0.01)
     torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), expected, rtol=1e-4, atol=1e-4)
 

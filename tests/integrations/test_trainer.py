@@ -34,7 +34,7 @@ def classes():
 
 @pytest.fixture
 def arguments(tmp_path, monkeypatch):
-    """Makes them for a device, which Trainer takes for a GPU. SGD shows a wrong scale that Adam would hide."""
+    """Makes them for a device, which Trainer takes for a GPU. SGD shows a wrong scale; Adam hides it."""
     monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
     monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cpu")  # safetensors knows no virtual devices
 
@@ -142,7 +142,7 @@ def test_an_auxiliary_loss_is_not_multiplied_by_the_chunks(compare):
     def loss(outputs, labels, num_items_in_batch):
         return summed(outputs, labels) / num_items_in_batch + outputs.logits.square().mean()
 
-    compare(tiny.llama(), texts()[:12], CPU, {"per_device_train_batch_size": 6}, compute_loss_func=loss)
+    compare(tiny.llama(), texts(), CPU, compute_loss_func=loss)
 
 
 def summed(outputs, labels, reduction="sum"):
@@ -172,6 +172,27 @@ def test_a_loss_that_compares_rows_runs_whole_and_says_so(compare):
 
     with pytest.warns(UserWarning, match="neither a mean nor a sum"):
         compare(tiny.llama(), texts(), CPU, compute_loss_func=contrastive)
+
+
+def test_a_classifier_that_learns_its_problem_type_from_the_first_batch(compare, accelerators):
+    compare(tiny.llama(hf.LlamaForSequenceClassification), classes(), accelerators)
+
+
+def test_a_model_whose_own_loss_is_a_sum(compare):
+    layers = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embeddings": 4}
+    drops = [f"{name}_dropout" for name in ("hidden", "activation", "attention", "final")]
+    config = hf.Wav2Vec2Config(
+        **tiny.SIZES, **layers, **dict.fromkeys([*drops, "layerdrop", "mask_time_prob"], 0.0), vocab_size=5
+    )
+    data = rows_of({"input_values": torch.randn(14, 20), "labels": torch.randint(1, 5, (14, 3))})
+    compare(hf.Wav2Vec2ForCTC(config), data, CPU, {"learning_rate": 1e-3})
+
+
+def test_a_flattening_collator_makes_one_chunk(compare):
+    data = [{"input_ids": row["input_ids"][row["attention_mask"] == 1].tolist()} for row in texts()]
+    compare(
+        tiny.llama(), data, CPU, data_collator=hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    )
 
 
 def test_a_subclass_with_class_weights(compare, accelerators):

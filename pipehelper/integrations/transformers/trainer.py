@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -126,15 +127,15 @@ class PipelineTrainer(Trainer):
 
         items = self._get_num_items_in_batch([inputs], self.args.device)
         result, pieces = self._run(inputs, items, keep=None if prediction_loss_only else keep)
-        loss = result.loss.to(self.args.device) if result.weight else result.loss.new_full((), math.nan)
+        loss = (result.loss if result.weight else torch.tensor(math.nan)).to(self.args.device)
         if prediction_loss_only:
-            return loss.to(self.args.device), None, None
+            return loss, None, None
         outputs = [  # A chunk with nothing to score was skipped.
             self._run_whole(chunk, items, keep).extras[0] if kept is None else kept
             for chunk, kept in zip(pieces.chunks, result.extras, strict=True)
         ]
         joined = join(map_tensors(lambda tensor: tensor.to(self.args.device), outputs), pieces.rows)
-        return loss.to(self.args.device), _only(joined), _only(labels)
+        return loss, _only(joined), _only(labels)
 
     def _run(
         self, inputs: Any, items: Items, scale: float = 1, keep: Callable[[Any], Any] | None = None
@@ -148,19 +149,20 @@ class PipelineTrainer(Trainer):
         if reduction is Reduction.MEAN:
             chunks = [_chunk(chunk, items, scale) for chunk in pieces.chunks]
             return self._step(chunks, self._mean_weight(), keep), pieces
-        # The pipeline takes a mean. With a share of the count, a chunk's loss estimates the batch's, so a term
-        # that ignores the count, such as an auxiliary loss, is averaged too.
-        count = len(pieces.chunks)
-        if reduction is Reduction.COUNTED and items is not None:
-            items = items / count
-        else:
-            scale *= count
-        return self._step([_chunk(chunk, items, scale) for chunk in pieces.chunks], _one, keep), pieces
+        # The pipeline takes a mean. With a share of the count, a chunk's loss estimates the batch's, and a
+        # term that ignores the count, such as an auxiliary loss, is averaged too.
+        chunks = [
+            _chunk(chunk, items * (count / rows), scale, count)
+            if reduction is Reduction.COUNTED and items is not None
+            else _chunk(chunk, items, scale * rows / count, count)
+            for chunk, count in zip(pieces.chunks, pieces.rows, strict=True)
+        ]
+        return self._step(chunks, _own_weight, keep), pieces
 
     def _run_whole(
         self, inputs: Any, items: Any, keep: Callable[[Any], Any] | None = None, scale: float = 1
     ) -> StepResult:
-        return self._step([_chunk(inputs, items, scale)], _one, keep)
+        return self._step([_chunk(inputs, items, scale)], _own_weight, keep)
 
     def _step(
         self, chunks: list[Any], weight: Callable[[Any], Any] | None, keep: Callable[[Any], Any] | None
@@ -205,9 +207,9 @@ class PipelineTrainer(Trainer):
             self._reductions[items is None] = found
         if found is Reduction.COUPLED:
             warn(
-                "The loss of two rows is neither a mean nor a sum of the loss of each, so PipelineTrainer runs "
-                "batches whole, without overlap. For overlap, write a loop that computes this loss on the "
-                "outputs of pipe(...)."
+                "The loss of two rows is neither a mean nor a sum of the loss of each, so PipelineTrainer "
+                "runs batches whole, without overlap. For overlap, write a loop that computes this loss on "
+                "the outputs of pipe(...)."
             )
         return found
 
@@ -247,12 +249,11 @@ class _MixedPrecision:
         return stack
 
 
-def _chunk(inputs: Any, items: Any, scale: float) -> dict[str, Any]:
-    return {"inputs": inputs, "items": items, "scale": scale}
+def _chunk(inputs: Any, items: Any, scale: float, weight: int = 1) -> dict[str, Any]:
+    return {"inputs": inputs, "items": items, "scale": scale, "weight": weight}
 
 
-def _one(chunk: Any) -> int:
-    return 1
+_own_weight = itemgetter("weight")
 
 
 def _only(items: Any) -> Any:
