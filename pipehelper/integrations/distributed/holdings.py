@@ -1,0 +1,143 @@
+"""Which ranks hold each weight, and what follows from that for gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from pipehelper.placement import Plan
+from pipehelper.placement.materialise import initialise
+from pipehelper.placement.move import fill
+from pipehelper.placement.parts import tensors_of
+from pipehelper.replicas.channel import Channel, as_bytes
+from pipehelper.runtime import randomness
+
+
+class Holdings:
+    """A tensor is held by the ranks that use it; one that none uses, by its stage in the plan."""
+
+    def __init__(
+        self, model: nn.Module, plan: Plan, users: Mapping[Tensor, Collection[int]], channel: Channel
+    ) -> None:
+        self._model, self._channel = model, channel
+        self._names = {tensor: name for name, tensor in reversed(list(tensors_of(model)))}
+        planned: dict[Tensor, int] = {}
+        for rank, stage in enumerate(plan.stages):
+            for name in (*stage.layers, *stage.others):
+                planned = dict.fromkeys((t for _, t in tensors_of(model.get_submodule(name))), rank) | planned
+        self._holders = {t: sorted(users.get(t) or [planned.get(t, 0)]) for _, t in tensors_of(model)}
+        self._own = [tensor for tensor, ranks in self._holders.items() if channel.rank in ranks]
+
+    @torch.no_grad()
+    def keep_own(self, device: torch.device) -> None:
+        """Move this rank's tensors to `device` and the rest to the meta device, keeping objects and ties."""
+        if any(tensor.is_meta for tensor in self._holders):
+            blank = [tensor for tensor in self._own if tensor.is_meta]
+            with ExitStack() as undo, own_random_numbers(self._channel.rank, device):
+                for tensor in blank:
+                    undo.callback(fill, tensor, tensor.detach())
+                    fill(tensor, torch.empty_like(tensor, device=device))
+                initialise(self._model, blank, undo)
+                undo.pop_all()
+        for tensor, ranks in self._holders.items():
+            if tensor.is_leaf:
+                tensor.grad = None
+            fill(tensor, tensor.detach().to(device if self._channel.rank in ranks else "meta"))
+        for tensor in self._own:
+            if len(self._holders[tensor]) > 1:
+                self._spread(tensor, self._holders[tensor])
+
+    def check(self, users: Mapping[Tensor, Collection[int]]) -> None:
+        for tensor, ranks in users.items():
+            if missing := set(ranks).difference(self._holders.get(tensor, ())):
+                raise ValueError(
+                    f"This call needs {self._names.get(tensor, 'a weight that was added later')} on rank "
+                    f"{min(missing)}, where the example did not. Build Stages with an example that uses it."
+                )
+
+    @contextmanager
+    def summing_tied_gradients(self, used: Collection[Tensor]) -> Iterator[None]:
+        """Give each copy of a weight the gradient that all copies gain in this block."""
+        tied = [t for t in self._own if len(self._holders[t]) > 1 and t.requires_grad and t in used]
+        earlier = [weight.grad for weight in tied]
+        for weight in tied:
+            weight.grad = None
+        try:
+            yield
+            for weight in tied:
+                weight.grad = self._sum(weight)
+        finally:
+            for weight, before in zip(tied, earlier, strict=True):
+                if before is not None:
+                    weight.grad = before if weight.grad is None else before.add_(weight.grad)
+
+    @torch.no_grad()
+    def equalise_tied_gradients(self) -> None:
+        """Each copy was averaged over other ranks and rounded differently, and the copies must not drift."""
+        for tensor in self._own:
+            if len(self._holders[tensor]) > 1 and tensor.is_leaf and tensor.grad is not None:
+                self._spread(tensor.grad, self._holders[tensor])
+
+    @torch.no_grad()
+    def gradient_norm(self, order: float, device: torch.device) -> Tensor:
+        """The norm of the whole model's gradient, in which a tied weight counts once."""
+        gradients = [
+            tensor.grad.coalesce().values() if tensor.grad.is_sparse else tensor.grad
+            for tensor in self._own
+            if tensor.grad is not None and self._holders[tensor][0] == self._channel.rank
+        ]
+        own = nn.utils.get_total_norm(gradients, order).to(self._channel.hub).to(torch.float64)
+        norm = torch.linalg.vector_norm(torch.stack(self._channel.gather(own)), order)
+        dtypes = (tensor.dtype for tensor in self._holders)
+        return norm.to(torch.float64 if torch.float64 in dtypes else torch.float32).to(device)
+
+    @torch.no_grad()
+    def share_overflow(self, device: torch.device) -> None:
+        """If any rank's gradient is not finite, make that so on all, so that their scalers skip together."""
+        poison = self.gradient_norm(math.inf, device) * 0  # NaN or 0, and the host need not know which
+        for gradient in (tensor.grad for tensor in self._own if tensor.grad is not None):
+            values = gradient.values() if gradient.is_sparse and gradient.is_coalesced() else gradient
+            if values.layout is torch.strided and values.numel():
+                values[(0,) * values.dim()].add_(poison)
+
+    def _sum(self, weight: Tensor) -> Tensor:
+        # By way of the first holder: a group of the holders could only be made with the whole world's help.
+        channel, (first, *others) = self._channel, self._holders[weight]
+        total = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+        with channel.talking():
+            if channel.rank != first:
+                dist.send(total.to(channel.hub).contiguous(), group=channel.group, group_dst=first)
+            for other in others if channel.rank == first else ():
+                part = torch.empty(total.shape, dtype=total.dtype, device=channel.hub)
+                dist.recv(part, group=channel.group, group_src=other)
+                total.add_(part.to(total.device))
+        self._spread(total, self._holders[weight])
+        return total
+
+    def _spread(self, tensor: Tensor, ranks: list[int]) -> None:
+        channel, (first, *others) = self._channel, ranks
+        flat = as_bytes(tensor.to(channel.hub))
+        with channel.talking():
+            if channel.rank != first:
+                dist.recv(flat, group=channel.group, group_src=first)
+                tensor.copy_(flat.view(tensor.dtype).view(tensor.shape))
+            for other in others if channel.rank == first else ():
+                dist.send(flat, group=channel.group, group_dst=other)
+
+
+@contextmanager
+def own_random_numbers(salt: int, device: torch.device) -> Iterator[None]:
+    """Draw other numbers than the other ranks, and yet leave the generators of all in the same state."""
+    seed = randomness.chunk_seed(randomness.peek_seed(), salt)
+    dice = randomness.Dice(seed, randomness.generators_of([device]), {})
+    dice.begin(None)
+    try:
+        yield
+    finally:
+        dice.end()
+        randomness.spend_seed()

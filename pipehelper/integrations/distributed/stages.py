@@ -1,0 +1,325 @@
+"""The front door for one stage on each rank."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from pipehelper import _torch
+from pipehelper._warn import warn
+from pipehelper.batch import Cut, cut, named_leaves
+from pipehelper.batch.tree import SCALARS
+from pipehelper.batch.weights import weigh
+from pipehelper.integrations.distributed.capture import capture, tensors_in
+from pipehelper.integrations.distributed.holdings import Holdings, own_random_numbers
+from pipehelper.integrations.distributed.program import Program
+from pipehelper.placement import Plan, make_plan, resolve_devices
+from pipehelper.placement.chunks import CHUNKS_PER_DEVICE
+from pipehelper.placement.parts import tensors_of
+from pipehelper.replicas import Replicas, has_no_rows
+from pipehelper.replicas.channel import Channel, as_bytes, check_group, digest, first_to_differ
+from pipehelper.runtime.batch_norm import mixes_rows
+from pipehelper.runtime.state import Snapshot
+from pipehelper.schedules.named import check_name
+from pipehelper.training import ComputeLoss, StepResult, check_step_arguments, default_loss
+
+_MOST_PROGRAMS = 16
+
+
+class Stages:
+    """Runs one stage of an unmodified model on each rank. Every rank makes the same calls, on the same batch.
+
+    The loss is traced with `torch.export`, cut where `Pipeline` would cut the model, and run by
+    `torch.distributed.pipelining`. The weights of other ranks' stages move to the meta device. Parameters and
+    names stay, so a stock optimizer over `model.parameters()` updates this rank's part.
+
+    Args:
+        model: The same on every rank. On the meta device, each rank creates only its own weights.
+        example: A typical batch.
+        compute_loss: As for `Pipeline.forward_backward`. It runs only to be traced, so Python values that it
+            reads are fixed from then on: put those that change into the batch, as tensors.
+        device: This rank's device. By default the accelerator numbered `LOCAL_RANK`, else the CPU.
+        chunks: The most micro-batches to cut a batch into. By default four for each rank.
+        schedule: `"1f1b"` or `"gpipe"`.
+        balance: The number of layers on each rank. By default, the cut whose slowest stage is fastest.
+        layers: The list or lists of layers, as modules or by name. By default they are found.
+        memory: What each rank may use, in bytes or as in `"24GiB"`. By default there is no limit.
+        process_group: The ranks, in the order of their stages. By default all.
+        replica_group: The ranks that run this same stage in other replicas, each replica on its own part of
+            the batch. They behave as under `Pipeline(..., process_group=)`.
+
+    Attributes:
+        model: The model, as it was given.
+        device: This rank's device.
+        plan: What is where. It prints as a table.
+
+    Raises:
+        ValueError: An argument is wrong, the ranks' models differ, or the model cannot be split. The message
+            then names the part that stops it, and the model is left as it was.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Any,
+        compute_loss: ComputeLoss | None = None,
+        *,
+        device: str | int | torch.device | None = None,
+        chunks: int | None = None,
+        schedule: str = "1f1b",
+        balance: Sequence[int] | None = None,
+        layers: Any = None,
+        memory: float | str | Sequence[float | str] | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        replica_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        group = dist.group.WORLD if process_group is None and dist.is_available() else process_group
+        check_group(group)
+        assert group is not None
+        if replica_group is not None:
+            _check_crossing(group, replica_group)
+        check_name(schedule, ("1f1b", "gpipe"))
+        check_step_arguments(compute_loss, None, None, None)
+        self.model, self.device = model, _resolve(device)
+        self._compute_loss = compute_loss or default_loss
+        self._main_input = getattr(model, "main_input_name", None)
+        self._chunks = CHUNKS_PER_DEVICE * group.size() if chunks is None else chunks
+        self._channel = channel = Channel(group, [self.device])
+        if channel.hub != self.device:
+            raise ValueError(f"The process group sends from {channel.hub}, not from {self.device}. Use that.")
+        plan = make_plan(
+            model,
+            ["cpu"] * channel.size,
+            schedule=schedule,
+            chunks=self._chunks,
+            balance=balance,
+            layers=layers,
+            memory=memory,
+            example=example,
+            compute_loss=compute_loss,
+        )
+        if len(plan.stages) != channel.size:
+            raise ValueError(
+                f"There are {channel.size} ranks, but layers for {len(plan.stages)} stages only "
+                f"(balance {list(plan.balance)}). Give each rank a layer, or use fewer ranks."
+            )
+        self.plan = _relabelled(plan, torch.device(self.device.type))
+        channel.check_alike(list(tensors_of(model)))
+        self._agree((plan.balance, schedule), "cut the model differently. Give all the same arguments")
+
+        self._programs: dict[Hashable, Program] = {}
+        self._traces = 0
+        self._norms = {n: m for n, m in model.named_modules() if isinstance(m, _torch.BatchNorm)}
+        self._state = Snapshot(model.named_modules())
+        (program,) = self._programs_for(self._cut(example).chunks[:1])
+        self._holdings = Holdings(model, plan, program.users, channel)
+        self._holdings.keep_own(self.device)
+        self._replicas: Replicas | None = None
+        if replica_group is not None:
+            self._replicas = Replicas(model, _relabelled(plan, self.device), replica_group)
+        self._state = Snapshot(model.named_modules())
+
+    def forward_backward(
+        self,
+        batch: Any,
+        *,
+        weight: Callable[[Any], Any] | None = None,
+        normalizer: float | Tensor | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> StepResult:
+        """Add this rank's part of the batch's gradient to `.grad`, as `Pipeline.forward_backward` does.
+
+        A chunk of a new shape is traced first. Under `torch.no_grad()` it only evaluates the loss. Every rank
+        gets the same result, whose `extras` are all None.
+
+        Args:
+            batch: The whole batch, the same on every rank.
+            weight: `weight(chunk)` is the count that its loss is a mean over. By default the targets that its
+                cross-entropy scores, or else its rows.
+            normalizer: Replaces the sum of the weights, to accumulate over several calls.
+            scaler: Scales the gradients. If they overflow on one rank, they do on all.
+        """
+        normalizer = check_step_arguments(None, weight, normalizer, scaler)
+        trains, replicas = torch.is_grad_enabled(), self._replicas
+        with nullcontext() if replicas is None else replicas.together(normalizer):
+            sits_out = replicas is not None and has_no_rows(batch, self._main_input)
+            pieces = Cut([], [], 0) if sits_out else self._cut(batch)
+            self._agree(
+                (trains, normalizer, [_contents(chunk) for chunk in pieces.chunks]),
+                "make different calls. Give every stage the same batch, and seed them alike",
+            )
+            programs = self._programs_for(pieces.chunks)
+            self._check(programs, trains)
+            if weight is None:
+                calls = list(zip(programs, pieces.chunks, pieces.rows, strict=True))
+                weights = weigh(calls, lambda call: call[0].weight(*call[1:]))
+            else:
+                weights = weigh(pieces.chunks, weight)
+            total = sum(weights) if replicas is None else replicas.total_weight(sum(weights))
+            dtype = torch.float64 if programs and programs[0].loss_dtype == torch.float64 else torch.float32
+            shares = torch.tensor([w and w / (normalizer or total) for w in weights], dtype=dtype)
+            shares = shares.to(self.device, non_blocking=True)
+            factors = shares if scaler is None or not trains else scaler.scale(shares)
+            factors = factors if replicas is None else factors * replicas.size  # they average their gradients
+
+            runs = defaultdict(list)  # torch wants one shape for all chunks of a run
+            for index, program in enumerate(programs):
+                if weights[index]:
+                    runs[program].append(index)
+            losses = self._run(runs, pieces, factors if trains else None, torch.zeros_like(shares))
+            loss = (losses * shares).sum()
+            if replicas is not None:
+                loss = replicas.finish(loss)
+        if trains and replicas is not None:
+            self._holdings.equalise_tied_gradients()
+        if trains and scaler is not None and scaler.is_enabled():
+            self._holdings.share_overflow(self.device)
+        return StepResult(loss, total, losses, [None] * len(weights))
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip by the norm over all ranks, and return that norm. Torch's own function sees only one stage."""
+        for name, value in (("max_norm", max_norm), ("norm_type", norm_type)):
+            if not float(value) > 0:
+                raise ValueError(f"{name} must be positive, not {value}.")
+        norm = self._holdings.gradient_norm(float(norm_type), self.device)
+        nn.utils.clip_grads_with_norm_(self.model.parameters(), float(max_norm), norm)
+        return norm
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Inside this block, replicas keep their gradients to themselves, as under `Pipeline.no_sync`."""
+        return nullcontext() if self._replicas is None else self._replicas.no_sync()
+
+    def __repr__(self) -> str:
+        return f"Stage {self._channel.rank} of {type(self.model).__name__}: {self.plan}"
+
+    def _run(
+        self, runs: dict[Program, list[int]], pieces: Cut, factors: Tensor | None, losses: Tensor
+    ) -> Tensor:
+        channel = self._channel
+        salt = channel.rank + (0 if self._replicas is None else self._replicas.rank * channel.size)
+        used = {tensor for program in runs for tensor in program.users} if factors is not None else set()
+        try:
+            with self._holdings.summing_tied_gradients(used), own_random_numbers(salt, self.device):
+                for program, indexes in runs.items():
+                    chunks = [pieces.chunks[index] for index in indexes]
+                    own = program.run(
+                        chunks, None if factors is None else factors[indexes], self.plan.schedule
+                    )
+                    for index, loss in zip(indexes, own, strict=False):
+                        losses[index] = loss
+        except BaseException as error:
+            channel.is_broken = True
+            error.add_note(
+                f"pipehelper: raised in stage {channel.rank} of {channel.size}. The ranks are now out of "
+                "step: start them all again from the last checkpoint."
+            )
+            raise
+        channel.broadcast([losses], channel.size - 1)
+        return losses
+
+    def _cut(self, batch: Any) -> Cut:
+        pieces = cut(batch, self._chunks, main_input=self._main_input)
+        if any(tensor.requires_grad for chunk in pieces.chunks for tensor in tensors_in(chunk)):
+            raise ValueError(
+                "A tensor of the batch requires grad, which only one rank would get. Detach it, or make what "
+                "computes it a part of the model."
+            )
+        return pieces
+
+    def _check(self, programs: Sequence[Program], trains: bool) -> None:
+        for program in dict.fromkeys(programs):
+            self._holdings.check(program.users)
+            if trains and not program.is_differentiable:
+                raise RuntimeError("The loss depends on no trainable parameter. To evaluate, use no_grad().")
+        if len(programs) > 1:
+            self._warn_of_batch_norm()
+
+    def _warn_of_batch_norm(self) -> None:
+        if (name := next((name for name, norm in self._norms.items() if mixes_rows(norm)), None)) is not None:
+            self._norms.clear()
+            warn(
+                f"BatchNorm ({name}) normalises each chunk by itself, so its statistics and the gradient are "
+                "those of a loop over the chunks. Use fewer chunks, GroupNorm, or eval mode for it."
+            )
+
+    def _agree(self, description: object, complaint: str) -> None:
+        if self._channel.is_broken:
+            raise RuntimeError("The ranks are out of step. Start them all again from the last checkpoint.")
+        if (rank := first_to_differ(self._channel.compare([digest(description)]))) is not None:
+            raise ValueError(f"Ranks 0 and {rank} {complaint}.")
+
+    def _programs_for(self, chunks: Sequence[Any]) -> list[Program]:
+        self._state.accept_writes()
+        if changed := self._state.changes():
+            if not all(name.rpartition(".")[2] == "training" for name in changed):
+                self._programs.clear()  # they have the old attributes built in
+            self._state = Snapshot(self.model.named_modules())
+        mode = (
+            tuple(module.training for module in self.model.modules()),
+            tuple((parameter.requires_grad, parameter.dtype) for parameter in self.model.parameters()),
+            torch.is_autocast_enabled(self.device.type) and torch.get_autocast_dtype(self.device.type),
+            torch.is_grad_enabled(),
+        )
+        forms = list(map(_form, chunks))
+        examples = dict(zip(forms, chunks, strict=True))
+        programs = {form: self._program((mode, form), chunk) for form, chunk in examples.items()}
+        return [programs[form] for form in forms]
+
+    def _program(self, key: Hashable, chunk: Any) -> Program:
+        if (program := self._programs.pop(key, None)) is None:
+            traced = capture(self.model, chunk, self._compute_loss, self.device)
+            program = Program(traced, self.plan, self._channel.group, self.device)
+            self._traces += 1
+            if self._traces == _MOST_PROGRAMS:
+                warn(
+                    f"The model has been traced {self._traces} times: once for each new shape, plain value "
+                    "in the batch, or attribute of the model. Pad batches to a few lengths, and pass values "
+                    "that change as tensors."
+                )
+        self._programs[key] = program  # now the newest
+        if len(self._programs) > _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+
+def _resolve(device: str | int | torch.device | None) -> torch.device:
+    if device is None:
+        device = int(os.environ.get("LOCAL_RANK", 0)) if torch.accelerator.is_available() else "cpu"
+    return resolve_devices([device])[0]
+
+
+def _check_crossing(stages: dist.ProcessGroup, replicas: dist.ProcessGroup) -> None:
+    check_group(replicas)
+    if len(set(dist.get_process_group_ranks(stages)) & set(dist.get_process_group_ranks(replicas))) > 1:
+        raise ValueError(
+            "process_group and replica_group may have only this rank in common. Take them from the two "
+            "dimensions of a device mesh."
+        )
+
+
+def _relabelled(plan: Plan, device: torch.device) -> Plan:
+    stages = tuple(dataclasses.replace(stage, device=device) for stage in plan.stages)
+    return dataclasses.replace(plan, devices=(device,) * len(stages), stages=stages)
+
+
+def _form(chunk: Any) -> Hashable:
+    """All that a trace may depend on. An object that is no plain value is known by its identity."""
+    first: dict[int, int] = {}
+    return tuple(
+        (path, leaf.shape, leaf.dtype, first.setdefault(id(leaf), len(first)))
+        if isinstance(leaf, Tensor)
+        else (path, repr(leaf), type(leaf) in SCALARS or id(leaf))
+        for path, leaf in named_leaves(chunk)
+    )
+
+
+def _contents(chunk: Any) -> list[tuple[torch.Size, int]]:
+    return [(tensor.shape, int(as_bytes(tensor).sum())) for tensor in tensors_in(chunk)]
