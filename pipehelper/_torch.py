@@ -50,6 +50,21 @@ def has_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+@contextmanager
+def hooks_suspended(parameters: Sequence[Tensor]) -> Iterator[None]:
+    tables = [
+        table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks) if table
+    ]
+    kept = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in zip(tables, kept, strict=True):
+            table.update(hooks)
+
+
 def registries(
     module: nn.Module,
 ) -> tuple[tuple[dict[str, Any], ...], dict[str, Any], tuple[dict[int, Any], ...]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,37 +69,89 @@ def verify(
     compute_loss: training.ComputeLoss,
     weight: Callable[[Any], Any] | None,
 ) -> Verification:
-    model, whole = engine.model, uncut(batch)
-
-    def pipelined() -> tuple[Tensor, list[float]]:
-        result, shares = training.run(engine, _copy_of(pieces), compute_loss, weight)
-        return result.loss, shares
-
-    def plain() -> Tensor:
-        """Chunks that came already cut may differ in shape, so they can only be looped over."""
-        total = torch.zeros((), dtype=torch.float64)
-        for part, share in [(whole, 1.0)] if whole is not None else zip(pieces.chunks, shares, strict=True):
-            if share:
-                loss, _ = training.read_loss(run_directly(engine.wiring, compute_loss, model, _copy_of(part)))
-                with _without_autocast(engine):
-                    (loss * share).backward()
-                total += loss.detach().reshape(()).cpu() * share
-        return total
-
-    with torch.enable_grad():
-        with _undone(engine):
-            before = torch.get_rng_state()
-            (loss, shares), gradients = pipelined(), _take_gradients(model)
-            draws = not torch.equal(before, torch.get_rng_state())
-        with _without_dropout(model) if draws else nullcontext():
+    with torch.enable_grad(), ExitStack() as stack:
+        trial = _Trial(engine, compute_loss)
+        loss, shares, found, draws = trial.pipelined(pieces, weight)
+        without_dropout = draws
+        # A chunk and a whole batch cannot draw the same masks. Turn off as little as will stop the draws.
+        for silenced in (_is_leaf, _is_no_batch_norm):
             if draws:
-                with _undone(engine):
-                    (loss, shares), gradients = pipelined(), _take_gradients(model)
-            with _undone(engine):
-                plain_loss, expected = plain(), _take_gradients(model)
-    return Verification(
-        float(loss), float(plain_loss), _errors(gradients, expected), _tolerance(engine), draws
-    )
+                stack.enter_context(_in_eval_mode(filter(silenced, engine.model.modules())))
+                loss, shares, found, draws = trial.pipelined(pieces, weight)
+        whole = uncut(batch)  # chunks that came already cut may differ in shape, and can only be looped over
+        parts = [(whole, 1.0)] if whole is not None else list(zip(pieces.chunks, shares, strict=True))
+        plain_loss, expected = trial.plain(parts)
+    return Verification(loss, plain_loss, _errors(found, expected), _tolerance(engine), without_dropout)
+
+
+class _Trial:
+    """Steps that leave no trace."""
+
+    def __init__(self, engine: Engine, compute_loss: training.ComputeLoss) -> None:
+        self._engine, self._compute_loss = engine, compute_loss
+        self._kept: dict[Tensor, Tensor | None] = {}
+
+    def pipelined(
+        self, pieces: Cut, weight: Callable[[Any], Any] | None
+    ) -> tuple[float, list[float], dict[str, Tensor], bool]:
+        """The loss, the chunks' shares in it, the gradients, and whether random numbers were drawn."""
+        self._engine.forget_surveys()  # so that this step is learnt from what it does now
+        with self._undone() as generators:
+            result, shares = training.run(self._engine, _copy_of(pieces), self._loss, weight)
+            return float(result.loss), shares, _take_gradients(self._engine.model), generators.have_moved()
+
+    def plain(self, parts: Sequence[tuple[Any, float]]) -> tuple[float, dict[str, Tensor]]:
+        engine, total = self._engine, 0.0
+        with self._undone():
+            for part, share in parts:
+                if share:
+                    loss = run_directly(engine.wiring, self._loss, engine.model, _copy_of(part))
+                    with _without_autocast(engine):
+                        (loss * share).backward()
+                    total += float(loss.detach()) * share
+            return total, _take_gradients(engine.model)
+
+    def _loss(self, model: nn.Module, chunk: Any) -> Tensor:
+        """The loss may reach leaves outside the model, such as a temperature. Their gradients are kept too."""
+        loss, _ = training.read_loss(self._compute_loss(model, chunk))
+        self._set_aside(_leaves_behind(loss))
+        return loss
+
+    def _set_aside(self, leaves: Iterable[Tensor]) -> None:
+        for leaf in leaves:
+            if leaf not in self._kept:
+                self._kept[leaf], leaf.grad = leaf.grad, None
+
+    @contextmanager
+    def _undone(self) -> Iterator[randomness.States]:
+        """Start with no gradients, and put gradients, buffers and generators back afterwards."""
+        model, generators = self._engine.model, randomness.States(self._engine.wiring.generators)
+        buffers = [
+            (module, name, buffer, buffer.clone())
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        try:
+            self._set_aside(model.parameters())
+            yield generators
+        finally:
+            while self._kept:
+                leaf, gradient = self._kept.popitem()
+                leaf.grad = gradient
+            for module, name, buffer, value in buffers:
+                buffer.data.copy_(value)
+                setattr(module, name, buffer)
+            generators.restore()
+
+
+def _leaves_behind(loss: Tensor) -> Iterator[Tensor]:
+    seen, stack = set(), [loss.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [follower for follower, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
 
 
 def _copy_of(tree: Any) -> Any:
@@ -137,32 +189,18 @@ def _tolerance(engine: Engine) -> float:
     return max((_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES), default=1e-3)
 
 
-@contextmanager
-def _undone(engine: Engine) -> Iterator[None]:
-    """Start with no gradients, and put gradients, buffers and generators back afterwards."""
-    gradients = {parameter: parameter.grad for parameter in engine.model.parameters()}
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in engine.model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    generators = randomness.States(engine.wiring.generators)
-    try:
-        engine.model.zero_grad(set_to_none=True)
-        yield
-    finally:
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-        for module, name, buffer, value in buffers:
-            buffer.data.copy_(value)
-            setattr(module, name, buffer)
-        generators.restore()
+def _is_no_batch_norm(module: nn.Module) -> bool:
+    return not isinstance(module, _torch.BatchNorm)  # it stays in training: it may be the culprit
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    is_leaf = isinstance(module, nn.MultiheadAttention) or next(module.children(), None) is None
+    return is_leaf and _is_no_batch_norm(module)
 
 
 @contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """A chunk and a whole batch cannot draw the same masks. BatchNorm stays as it is: it may be the culprit."""
-    active = [m for m in model.modules() if m.training and not isinstance(m, _torch.BatchNorm)]
+def _in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    active = [module for module in modules if module.training]
     try:
         for module in active:
             module.training = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,24 @@ from pipehelper.runtime.step import Step
 
 
 def kind_of_call(function: Callable[..., Any] | None, pieces: Cut) -> Hashable:
-    """Calls of the same code on batches of the same structure are expected to behave alike."""
+    """Calls of the same code, set the same way, on batches of one structure are expected to behave alike."""
+    bound: list[Any] = []
     while isinstance(function, partial):
+        bound += [*function.args, *function.keywords.values()]
         function = function.func
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # not assigned yet
+            bound.append(cell.cell_contents)
+    bound += [*(getattr(function, "__defaults__", None) or ()), *getattr(function, "__dict__", {}).values()]
     named = named_leaves(pieces.chunks[0])
     structure = tuple((path, getattr(x, "dtype", x)) for path, x in named if isinstance(x, Tensor | bool))
-    return getattr(function, "__code__", type(function)), structure
+    return getattr(function, "__code__", type(function)), tuple(map(_setting, bound)), structure
+
+
+def _setting(value: Any) -> Hashable:
+    """A switch, a name, a shift or an ignored index. Other values, such as a step count, change too often."""
+    is_setting = type(value) in (bool, str) or (type(value) is int and value in (-100, -1, 0, 1))
+    return value if is_setting else None
 
 
 def first_weights(step: Step, pieces: Cut) -> list[float]:
@@ -41,21 +54,21 @@ def check_weights(step: Step, chunks: Sequence[Chunk], weights: Sequence[float],
     scoring = step.survey.scoring
     if len(chunks) < 2 or step.engine.has_warned("weights"):
         return
+    over = scoring.means or (scoring.sums if by_default and scoring.labels is None else [])
     if scoring.opaque:
         counts = [sum(map(float, chunk.passage.denominators or ())) for chunk in chunks]
-    elif scoring.means and not (by_default and set(scoring.means) == {scoring.labels}):
+    elif over and not (by_default and set(over) == {scoring.labels}):
         batches = [chunk.batch for chunk in chunks]
-        counts = list(map(sum, zip(*(weigh(batches, count) for count in scoring.means), strict=True)))
+        counts = list(map(sum, zip(*(weigh(batches, count) for count in over), strict=True)))
     else:
         return
     used = [weights[chunk.index] for chunk in chunks]
     if not _in_proportion(counts, used):
         step.engine.warn_once(
             "weights",
-            f"The chunks were weighted by {_brief(used)}, but their cross-entropy is a mean over "
-            f"{_brief(counts)} targets, since it ignores some. The loss and gradient are therefore not the "
-            "whole batch's, and NaN if a chunk scores nothing. Pass weight=lambda chunk: <its number of "
-            "scored targets>.",
+            f"The chunks were weighted by {_brief(used)}, but their cross-entropy scored {_brief(counts)} "
+            "targets. If the loss is a mean over those, it and its gradient are not the whole batch's, and NaN "
+            "if a chunk scores nothing. Pass weight=lambda chunk: <its number of scored targets>.",
         )
 
 

@@ -125,26 +125,28 @@ class Chunk:
             self.release()
 
     def _admit(self) -> Any:
-        """The batch, each tensor on the device that first uses it, and cut off from the caller's graph."""
+        """The batch, cut off from the caller's graph, each tensor on the device that first uses it."""
         step = self._step
-        targets = {}
-        if step.wiring.is_spread and step.survey.first_use:
-            targets = {id(leaf): step.survey.first_use.get(path) for path, leaf in named_leaves(self.batch)}
-        admitted: dict[int, Tensor] = {}
+        stand_ins: dict[int, Tensor] = {}
 
-        def admit(tensor: Tensor) -> Tensor:
-            if id(tensor) not in admitted:
-                # `.data` has a version counter of its own: views share one, and one chunk may write in place.
-                local = tensor.data
+        def stand_in(tensor: Tensor) -> Tensor:
+            # Ids that are given again as labels part ways, or the labels would queue behind the first stage.
+            if id(tensor) not in stand_ins or not tensor.is_floating_point():
+                local = tensor.data  # it has a version counter of its own, and a chunk may write in place
                 if tensor.requires_grad and step.course.marks:
                     self.inputs.append((tensor, local.requires_grad_()))
                     local = local.clone()
-                target = targets.get(id(tensor)) or step.wiring.stage_devices[0]
-                ready = None if local.requires_grad else step.ready.get(tensor.device)
-                admitted[id(tensor)] = step.wiring.links.move(local, target, ready)
-            return admitted[id(tensor)]
+                stand_ins[id(tensor)] = local
+            return stand_ins[id(tensor)]
 
-        return map_tensors(admit, self.batch)
+        batch = map_tensors(stand_in, self.batch)
+        moved: dict[int, Tensor] = {}
+        for path, leaf in named_leaves(batch):
+            if isinstance(leaf, Tensor) and id(leaf) not in moved:
+                target = step.survey.first_use.get(path, step.wiring.stage_devices[0])
+                ready = None if leaf.requires_grad else step.ready.get(leaf.device)
+                moved[id(leaf)] = step.wiring.links.move(leaf, target, ready)
+        return map_tensors(lambda tensor: moved[id(tensor)], batch)
 
     def _backward(self) -> list[Turn]:
         step, itinerary = self._step, self.itinerary

@@ -28,8 +28,7 @@ def connect(step: Step) -> list[Any]:
         step.close()
         return outputs
     given = [tensor for chunk in step.chunks for tensor, _ in chunk.inputs]
-    # A hook would be called with None here, after the chunks' own backward passes have called it properly.
-    parameters = [p for p in step.engine.model.parameters() if p.requires_grad and not _torch.has_hooks(p)]
+    parameters = [p for p in step.engine.model.parameters() if p.requires_grad]
     anchor = torch.empty(0, device="cpu", requires_grad=True)  # in case nothing else needs a gradient
     connected = _Call.apply(_Owner(step, parameters), results, anchor, *given, *parameters)
     stand_ins = {id(result): tensor for result, tensor in zip(results, connected, strict=True)}
@@ -68,9 +67,15 @@ class _Call(torch.autograd.Function):
         for chunk in step.chunks:
             chunk.seeds = partial(list, [next(remaining) for _ in chunk.roots])
         step.retains_graph = _torch.backward_retains_graph()
-        with step.engine.claimed(even_if_closed=True), step.closed_on_failure():
+        # Autograd calls the hooks once this node returns, and they see the whole gradient, as without chunks.
+        hooked = [parameter for parameter in owner.parameters if _torch.has_hooks(parameter)]
+        with (
+            step.engine.claimed(even_if_closed=True),
+            step.closed_on_failure(),
+            _torch.hooks_suspended(hooked),
+        ):
             if _torch.backward_fills_every_grad():
-                result = _accumulate(step, len(owner.parameters))
+                result = _accumulate(step, owner.parameters, hooked)
             else:
                 result = _compute(step, owner.parameters)
         if not step.retains_graph:
@@ -78,16 +83,24 @@ class _Call(torch.autograd.Function):
         return None, None, None, *result
 
 
-def _accumulate(step: Step, parameters: int) -> list[Tensor | None]:
+def _accumulate(step: Step, parameters: Sequence[Tensor], hooked: Sequence[Tensor]) -> list[Tensor | None]:
     """For `backward()`: the chunks add to `.grad` themselves, so no second copy of the gradients exists."""
     step.ambient.catch_up()
-    step.run(step.chunks, forward=False, backward=True)
+    earlier = {parameter: parameter.grad for parameter in hooked}
+    try:
+        for parameter in hooked:
+            parameter.grad = None
+        step.run(step.chunks, forward=False, backward=True)
+        for_hooks = {parameter: parameter.grad for parameter in hooked}
+    finally:
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient
     gradients = []
     for chunk in step.chunks:
         for _, local in chunk.inputs:
             gradients.append(local.grad)
             local.grad = None
-    return [*gradients, *[None] * parameters]
+    return [*gradients, *map(for_hooks.get, parameters)]
 
 
 def _compute(step: Step, parameters: Sequence[Tensor]) -> list[Tensor | None]:

@@ -50,7 +50,7 @@ def run_directly(wiring: Wiring, function: Callable[[Any, Any], Any], model: nn.
 def alone(wiring: Wiring, device: torch.device, seeded: bool) -> Iterator[Passage]:
     """`seeded` is for checkpoints, which by themselves replay only the generators of their arguments' devices."""
     replay = _torch.in_backward()
-    passage = Passage(wiring, Shared(Loans(wiring.links, {}), hooks=_torch.saved_tensor_hooks()), device)
+    passage = Passage(wiring, Shared(Loans(wiring.links, {})), device)
     with others_put_down():
         if seeded:
             seed = randomness.chunk_seed(randomness.peek_seed(), 0)

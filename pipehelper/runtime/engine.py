@@ -99,6 +99,9 @@ class Engine:
         survey.state.accept_writes()
         return None if survey.state.changes() else survey
 
+    def forget_surveys(self) -> None:
+        self._surveys = {kind: survey for kind, survey in self._surveys.items() if survey.stateful}
+
     def remember(self, kind: Hashable, survey: Survey) -> None:
         if survey.stateful:
             survey.state = Snapshot(())  # it would keep a chunk's tensors alive

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from pipehelper import _torch
 from pipehelper.batch import map_tensors
 from pipehelper.runtime.here import here
+from pipehelper.runtime.loans import is_weight
 from pipehelper.runtime.targets import CLASSIFICATION_LOSSES
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class _Glue(TorchFunctionMode):
             return _call(passage, func, args, kwargs)
         operands = _tensors((*args, *kwargs.values()))
         passage.scout.before_call(operands, passage.device)
+        passage.notice_checkpoint()
         result = _call(passage, func, args, kwargs)
         passage.scout.after_call(func, operands, result)
         return result
@@ -180,7 +182,7 @@ def _to(passage: Passage, porter: Porter, args: Any, kwargs: dict[str, Any]) -> 
 def _lower(passage: Passage, tensor: Tensor) -> Tensor:
     """The step's one low-precision copy of a weight that autocast is about to cast."""
     kind = tensor.device.type
-    if type(tensor) is nn.Parameter and tensor.dtype == torch.float32 and torch.is_autocast_enabled(kind):
+    if tensor.dtype == torch.float32 and is_weight(tensor) and torch.is_autocast_enabled(kind):
         return passage.shared.loans.borrow(tensor, tensor.device, torch.get_autocast_dtype(kind))
     return tensor
 

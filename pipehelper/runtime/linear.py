@@ -51,7 +51,11 @@ class LinearForward(Forward):
         self.transposed = _is_conv1d(module)  # its weight is (in, out)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (passage := here.passage) is None or not passage.shared.handles_linears:
+        if is_compiling() or (passage := here.passage) is None:
+            return self.inner(*args, **kwargs)
+        if passage.dice is not None:
+            passage.notice_checkpoint()  # one inside a layer, that the scout's chunk did without
+        if not passage.shared.handles_linears:
             return self.inner(*args, **kwargs)
         parameters = _torch.own_parameters(self.module)
         weight, bias = parameters.get("weight"), parameters.get("bias", _COMPUTED)

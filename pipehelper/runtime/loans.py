@@ -7,12 +7,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.runtime.gradients import can_bypass_autograd
 from pipehelper.runtime.here import here
 from pipehelper.runtime.links import Links
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """A parameter, or a view of all of one, such as its transpose. A slice is cheaper to copy by itself."""
+    if isinstance(tensor, nn.Parameter):
+        return True
+    if not isinstance(base := _torch.base_of(tensor), nn.Parameter):
+        return False
+    whole = tensor.numel() == base.numel() and tensor.dtype == base.dtype
+    return whole and base.is_contiguous() and base.storage_offset() == tensor.storage_offset() == 0
 
 
 class Loans:
@@ -38,7 +48,10 @@ class Loans:
             return value
 
     def borrow(self, parameter: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-        """The same value, with a way back for its gradient."""
+        """The same value, with a way back for its gradient. It may be any tensor that `is_weight`."""
+        if not isinstance(parameter, nn.Parameter) and (base := _torch.base_of(parameter)) is not None:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and parameter.requires_grad):
+                return self.borrow(base, device, dtype).as_strided(parameter.shape, parameter.stride(), 0)
         value = self.value(parameter, device, dtype or parameter.dtype)
         if value is parameter or not (parameter.requires_grad and torch.is_grad_enabled()):
             return value

@@ -35,8 +35,7 @@ class Shared:
     fused: Container[Tensor] = ()  # the weights whose gradients bypass autograd
     casts: bool = False  # autocast is on
     handles_linears: bool = False
-    hooks: object = None  # the caller's saved-tensor hooks; any others are a checkpoint's
-    met_checkpoint: bool = False  # the model has put a checkpoint of its own around a gate
+    met_checkpoint: bool = False  # the model has checkpoints of its own
 
 
 class Passage:
@@ -54,6 +53,7 @@ class Passage:
         self.open_account: Account | None = None
         self.layer: Gate | None = None  # the one that it is inside
         self.inputs_to_check: list[tuple[Gate, Tensor, int | None]] = []
+        self.hooks: object = None  # the saved-tensor hooks that we expect; any others are a checkpoint's
         self._glued = False
         self._visits: dict[Gate, int] = {}
         self._checkpointed: dict[Gate, list[Call]] = {}
@@ -64,9 +64,12 @@ class Passage:
         outer, here.passage = here.passage, self
         was_glued, self._glued = self._glued, glued
         try:
-            if forward and self.dice is not None:
-                self.dice.begin("")
-            with glue.Switched(glued):
+            if forward:
+                self.hooks = _torch.saved_tensor_hooks()
+                if self.dice is not None:
+                    self.dice.begin("")
+            # A backward pass that the model starts itself stays on this thread, which holds its generators.
+            with glue.Switched(glued), torch.autograd.set_multithreading_enabled(False):
                 yield
             if forward and self.inputs_to_check:
                 learn_which_inputs_are_lost(self.inputs_to_check)
@@ -115,11 +118,9 @@ class Passage:
         return output
 
     def _run(self, gate: Gate, args: Any, kwargs: Any, replay: bool = False) -> Any:
-        dice, shared = self.dice, self.shared
+        dice = self.dice
         recomputed = gate.recomputed and torch.is_grad_enabled()
-        checkpointed = not replay and (
-            _torch.saved_tensor_hooks() != shared.hooks or _torch.in_custom_function()
-        )
+        checkpointed = not replay and self.notice_checkpoint()
         if dice is not None:
             (dice.resume if replay else dice.begin)(gate.name, self.device if recomputed else None)
         if not (recomputed or checkpointed):
@@ -133,27 +134,22 @@ class Passage:
             )
             call.returned()
             if checkpointed:
-                shared.met_checkpoint = True
                 self._checkpointed.setdefault(gate, []).append(call)
         if dice is not None:
             dice.end()
         return output
 
-    def run_layer(self, gate: Gate, args: Any, kwargs: Any, checkpointed: bool = False) -> Any:
+    def run_layer(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         """The module's own forward, with the glue mode on if it needs that or we do not know yet."""
         if not gate.stages:
             return gate.inner(*args, **kwargs)
-        scout = self.scout
-        learning = scout is not None or (gate.needs_glue is None and self.porter is not None)
+        learning = self.scout is not None or (gate.needs_glue is None and self.porter is not None)
         glued = learning or gate.needs_glue or (self.shared.casts and gate.has_uncast_weights)
         outer, self.layer = self.layer, gate
         try:
             if not glued or gate.compiled:
                 return gate.inner(*args, **kwargs)
-            with (
-                glue.Switched(True),
-                scout.inside_our_checkpoint() if scout and checkpointed else nullcontext(),
-            ):
+            with glue.Switched(True):
                 output = gate.inner(*args, **kwargs)
             gate.needs_glue = bool(gate.needs_glue)
             return output
@@ -224,6 +220,13 @@ class Passage:
             self.dice, self.scout = kept
 
     # For the glue mode and the linear layers
+
+    def notice_checkpoint(self) -> bool:
+        """Whether this is inside one of the model's own checkpoints, or something that looks like one."""
+        inside = _torch.saved_tensor_hooks() != self.hooks or _torch.in_custom_function()
+        if inside and not _torch.in_backward():
+            self.shared.met_checkpoint = True
+        return inside
 
     def used_glue(self) -> None:
         if self.layer is not None:

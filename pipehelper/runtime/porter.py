@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from pipehelper import _torch
 from pipehelper.batch import map_tensors, write_back
-from pipehelper.runtime.loans import Loans
+from pipehelper.runtime.loans import Loans, is_weight
 from pipehelper.runtime.randomness import CPU
 from pipehelper.runtime.relay import Relay
 
@@ -31,12 +30,8 @@ class Porter:
         """`tensor` on `device`, for use at once. A weight, or a view of one, is copied only once a step."""
         if tensor.device == device:
             return tensor
-        if isinstance(tensor, nn.Parameter):
+        if is_weight(tensor):
             return self.loans.borrow(tensor, device)
-        base = _torch.base_of(tensor)
-        if isinstance(base, nn.Parameter) and _is_whole_view(tensor, base):
-            with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
-                return self.loans.borrow(base, device).as_strided(tensor.shape, tensor.stride(), 0)
         self.relay.write_back()
         return self.relay.fetch(tensor, device)
 
@@ -96,9 +91,3 @@ class Delivery:
             return copy
         self._absent.append(tensor)
         return tensor
-
-
-def _is_whole_view(view: Tensor, base: Tensor) -> bool:
-    """Such as a transpose. A slice is cheaper to send by itself."""
-    same = view.numel() == base.numel() and view.dtype == base.dtype
-    return same and base.is_contiguous() and base.storage_offset() == view.storage_offset() == 0

@@ -84,7 +84,12 @@ class Recomputation:
     def _run(self, *_: Tensor) -> Any:
         if self._live is not None:
             (args, kwargs), self._live = self._live, None
-            return self._passage.run_layer(self._call.gate, args, kwargs, checkpointed=True)
+            passage = self._passage
+            expected, passage.hooks = passage.hooks, _torch.saved_tensor_hooks()
+            try:
+                return passage.run_layer(self._call.gate, args, kwargs)
+            finally:
+                passage.hooks = expected
         with self._passage.replaying(self._call):
             return self._passage.run_layer(self._call.gate, *self._spare(self._arguments))
 

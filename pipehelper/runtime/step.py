@@ -61,9 +61,7 @@ class Step:
         fuses = ambient.grad and self.is_cut
         self._fused = worth_fusing(self.wiring.linear_weights(), engine.plan.schedule) if fuses else {}
         casts, loans = bool(ambient.autocast), Loans(self.wiring.links, self.ready)
-        self.shared = Shared(
-            loans, self._fused, casts, casts or bool(self._fused), ambient.saved_tensor_hooks
-        )
+        self.shared = Shared(loans, self._fused, casts, casts or bool(self._fused))
 
         workers = [stage.worker for stage in engine.plan.stages]
         self.course = course = Course(

@@ -6,15 +6,13 @@ adds up its gradients in the same order as one without.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipehelper import _torch
 from pipehelper.batch.tree import Path, leaves, named_leaves
 from pipehelper.batch.weights import find_labels
 from pipehelper.runtime.randomness import Draws
@@ -41,7 +39,6 @@ class Scout:
     """Fills in a survey from the calls that its chunk makes."""
 
     def __init__(self, survey: Survey, chunk: Any) -> None:
-        self._hooks = _torch.saved_tensor_hooks()  # any others are a checkpoint's
         self._survey = survey
         named = named_leaves(chunk)
         self._unused = {id(leaf): (path, leaf) for path, leaf in named if isinstance(leaf, Tensor)}
@@ -55,19 +52,9 @@ class Scout:
         for operand in operands:
             if id(operand) in self._unused:
                 self._survey.first_use[self._unused.pop(id(operand))[0]] = device
-        if _torch.in_custom_function() or _torch.saved_tensor_hooks() != self._hooks:
-            self._survey.replays = True
 
     def after_call(self, func: Callable[..., Any], operands: Sequence[Tensor], result: Any) -> None:
         self.targets.follow(func, operands, result)
-
-    @contextmanager
-    def inside_our_checkpoint(self) -> Iterator[None]:
-        outer, self._hooks = self._hooks, _torch.saved_tensor_hooks()
-        try:
-            yield
-        finally:
-            self._hooks = outer
 
     def saw_output(self, output: Any) -> None:
         """Mixtures of experts report a load-balancing loss under this name."""

@@ -29,6 +29,7 @@ class Scoring:
 
     labels: Count | None = None  # how it reads `labels`, if it does
     means: list[Count] = field(default_factory=list)  # what its means are over
+    sums: list[Count] = field(default_factory=list)  # and its sums, which it may divide by that count
     undecided: bool = False  # the chunk had nothing to score, so it showed nothing
     opaque: bool = False  # some mean is over targets that it computes: they must be counted at each step
 
@@ -75,6 +76,8 @@ class TargetTracer:
                 self.scoring.opaque = True
             else:
                 self.scoring.means.append(count)
+        elif options.get("reduction") == "sum" and count is not None:
+            self.scoring.sums.append(count)
         if self.scoring.labels is None:
             self.scoring.labels = self._explain(target, self._labels, ignore_index, loosely=True)
 

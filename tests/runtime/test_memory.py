@@ -29,7 +29,6 @@ def peaks(accelerators, schedule, chunks):
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
 def test_peaks_are_flat_in_the_number_of_chunks(virtual, accelerators, schedule):
     few, many = (peaks(accelerators, schedule, chunks) for chunks in (8, 32))
-    print(few, many)
     assert many == pytest.approx(few, rel=0.1)
 
 
