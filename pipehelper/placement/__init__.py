@@ -3,6 +3,7 @@
 from pipehelper.placement.chunks import default_chunks
 from pipehelper.placement.devices import resolve_devices
 from pipehelper.placement.dispatched import remove_dispatch_hooks
+from pipehelper.placement.layers import companions
 from pipehelper.placement.measure import is_measuring, measuring
 from pipehelper.placement.move import place
 from pipehelper.placement.plan import Plan, Stage
@@ -11,6 +12,7 @@ from pipehelper.placement.planner import make_plan
 __all__ = [
     "Plan",
     "Stage",
+    "companions",
     "default_chunks",
     "is_measuring",
     "make_plan",

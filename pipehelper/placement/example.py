@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from pipehelper._warn import warn
 from pipehelper.batch import cut
-from pipehelper.placement.costs import Cost, estimate
+from pipehelper.placement.costs import Cost
+from pipehelper.placement.estimate import estimate
 from pipehelper.placement.measure import ComputeLoss, Measurement, measure
 from pipehelper.placement.meter import tensors_in
 from pipehelper.placement.parts import Part

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +46,8 @@ class Runner:
         first = args[0] if args else None
         if not isinstance(first, Tensor) or not is_fake(first):
             return func(*args, **kwargs)
+        if func is aten.index.Tensor:  # with real positions for a real mask, the result has a known shape
+            args = (first, [position for index in args[1] for position in _positions(index)])
         key = (func, _describe(args), _describe(tuple(kwargs.items())))
         if (recipe := self._recipes.get(key)) is not None:
             return recipe.make(first)
@@ -57,6 +59,12 @@ class Runner:
                 size, result.dtype, result.storage_offset(), result.shape, result.stride()
             )
         return result
+
+
+def _positions(index: Tensor | None) -> Sequence[Tensor | None]:
+    if index is None or index.dtype is not torch.bool or not index.dim() or is_fake(index):
+        return [index]
+    return index.nonzero(as_tuple=True)
 
 
 def _is_repeatable(func: Any, first: Tensor, result: Tensor) -> bool:

@@ -10,7 +10,7 @@ from numbers import Integral
 from torch import nn
 
 from pipehelper._torch import registered_modules
-from pipehelper.placement.order import share_a_loop
+from pipehelper.placement.order import in_order_of_use, mentions, share_a_loop
 
 Named = tuple[str, nn.Module]
 LayerLists = str | nn.Module | Iterable[str | nn.Module]
@@ -140,16 +140,21 @@ def _in_step(model: nn.Module, first: str, second: str) -> bool:
 
 def companions(model: nn.Module, layers: Iterable[str]) -> dict[str, str]:
     """Map each entry of a list that is walked in step with the layers' own to the layer that it goes with."""
-    lists: dict[str, list[str]] = {}
+    lists: dict[str, dict[str, list[str]]] = {}  # the layers in each entry of each of their ancestors
     for layer in layers:
-        lists.setdefault(layer.rpartition(".")[0], []).append(layer)
+        entry = layer
+        while name := entry.rpartition(".")[0]:
+            lists.setdefault(name, {}).setdefault(entry, []).append(layer)
+            entry = name
     found = {}
-    for name, own in lists.items():
-        parent = name.rpartition(".")[0]
-        for sibling, module in children(parent, model.get_submodule(parent)) if name else ():
+    for name, entries in lists.items():
+        parent, _, key = name.rpartition(".")
+        holder, own = model.get_submodule(parent), list(entries.values())
+        for sibling, module in children(parent, holder):
             if sibling not in lists and isinstance(module, nn.ModuleList) and _in_step(model, name, sibling):
-                entries = children(sibling, module)
-                found |= {entry: own[i * len(own) // len(entries)] for i, (entry, _) in enumerate(entries)}
+                follows = in_order_of_use([key, sibling.rpartition(".")[2]], mentions(type(holder)))[0] == key
+                for index, (entry, _) in enumerate(theirs := children(sibling, module)):
+                    found[entry] = own[index * len(own) // len(theirs)][-follows]
     return found
 
 

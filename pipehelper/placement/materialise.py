@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -32,7 +33,8 @@ def initialise(model: nn.Module, blank: Sequence[Tensor], undo: ExitStack) -> No
 
     def visit(module: nn.Module, inherited: Callable[[nn.Module], None] | None) -> None:
         # transformers' convention: a model's `_init_weights` serves every module down to the next model.
-        init_weights = getattr(module, "_init_weights", None) or inherited
+        init_weights, reset = _initialisers(module)
+        init_weights = init_weights or inherited
         for child in module.children():
             if child not in done:
                 done.add(child)
@@ -41,7 +43,6 @@ def initialise(model: nn.Module, blank: Sequence[Tensor], undo: ExitStack) -> No
         with _stand_ins(module, [name for name, t in own.items() if t in owned or t not in unset]):
             if init_weights is not None:
                 init_weights(module)
-            reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
             if reset is not None and (init_weights is None or any(map(_is_blank, own.values()))):
                 reset()
                 if init_weights is not None:
@@ -62,6 +63,15 @@ def initialise(model: nn.Module, blank: Sequence[Tensor], undo: ExitStack) -> No
             f"nothing gives values to {left[0]}{more}, which the model has on the meta device. Give "
             f"{owner} a reset_parameters() that sets it, or build the model on the CPU"
         )
+
+
+def _initialisers(module: nn.Module) -> tuple[Callable[[nn.Module], None] | None, Callable[[], None] | None]:
+    """The module's initialiser for any module below it, and the one for itself."""
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    init_weights = getattr(module, "_init_weights", None)
+    if init_weights is not None and not inspect.signature(init_weights).parameters:
+        return None, reset or init_weights
+    return init_weights, reset
 
 
 @contextmanager

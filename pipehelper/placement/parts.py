@@ -65,9 +65,9 @@ def survey(model: nn.Module, layers: Collection[str]) -> list[Part]:
         return parts
     position = {part.name: index for index, part in enumerate(parts)}
 
-    def rank(part: Part) -> tuple[int, bool]:
+    def rank(part: Part) -> tuple[int, int]:
         layer = next((layer for name, layer in goes_with.items() if within(part.name, name)), part.name)
-        return position[layer], not part.is_layer
+        return position[layer], position[part.name]
 
     return sorted(parts, key=rank)
 
@@ -93,4 +93,4 @@ def _kin(part: Part, layer: Part) -> tuple[int, bool]:
     """How close the two are in the module tree, and whether they have one index in their lists."""
     one, other = part.name.split("."), layer.name.split(".")
     shared = sum(takewhile(bool, map(operator.eq, one, other)))
-    return shared, one[shared + 1 : shared + 2] == other[shared + 1 :] != []
+    return shared, one[shared + 1 : shared + 2] == other[shared + 1 : shared + 2] != []

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, pairwise, permutations
 
 from pipehelper.placement.costs import Cost
@@ -69,6 +70,8 @@ class Problem:
     def _moments(self) -> list[list[Moment]]:
         """For each worker, when its memory may peak. The automatic schedule can be as frugal as 1F1B."""
         workers = range(len(self.limits))
+        if not any(cost.kept or cost.working for cost in self.costs):
+            return [[] for _ in workers]
         if not self._holds_activations:  # what stays in inference is the output, and that of every chunk
             return [self._holding(worker, self.chunks) for worker in workers]
         if self.schedule == "auto":
@@ -114,7 +117,14 @@ class Problem:
         assert fastest is not None  # there are no more stages than layers
         if self.fixed or not any(self.shortfalls(fastest)):
             return fastest
-        fitting = self._best(lambda *stage: math.inf if self._lack(*stage) else self._time(*stage))
+
+        @cache
+        def reach(stage: int, start: int) -> int:
+            """The last stop with which the stage fits."""
+            stops = range(start + 1, len(self.parts) + 1)
+            return start + bisect_left(stops, True, key=lambda stop: self._lack(stage, start, stop) > 0)
+
+        fitting = self._best(lambda s, i, j: self._time(s, i, j) if j <= reach(s, i) else math.inf)
         return self._repair(fitting or self._best(self._lack) or fastest)
 
     def fits(self) -> bool:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from pipehelper.placement.example import Appraiser
-from pipehelper.placement.memory import OPTIMIZERS
+from pipehelper.placement.memory import OPTIMIZERS, nbytes
 from pipehelper.placement.plan import Plan
 from pipehelper.placement.problem import Problem
 from pipehelper.placement.sizes import format_size
@@ -47,36 +48,44 @@ def _remedies(plan: Plan, problem: Problem, appraiser: Appraiser) -> Iterator[st
         yield f"optimizer={name!r}"
     if not plan.dispatched and (count := _enough_devices(plan, problem)):
         yield f"{count} devices of {format_size(max(problem.limits))}"
-    tensors = (tensor for part in problem.parts for tensor in part.tensors)
-    wide = any(
-        tensor.is_floating_point() and tensor.element_size() > 2 and tensor.dim() > 1 for tensor in tensors
-    )
+    weights = {tensor for part in problem.parts for tensor in part.tensors}
+    half = sum(map(nbytes, weights)) / 2
+    wide = sum(nbytes(weight) for weight in weights if weight.element_size() > 2) > half
     yield "16-bit or quantised weights" if wide else "quantised weights"
-    if training:
+    if training and sum(nbytes(weight) for weight in weights if weight.requires_grad) > half:
         yield "training fewer weights, as with LoRA"
+    if training:
         yield "optimizer='none', if you will not train"
 
 
 def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
-    def with_chunks(base: Problem, chunks: int) -> Problem:
-        return replace(base, chunks=chunks, costs=appraiser.costs(base.parts, chunks, training=True))
-
+    """Each option that is enough by itself; failing that, the first few that are enough together."""
     if not problem.fits_without_activations():
         return
-    recomputing = replace(problem, recomputed=frozenset(part.name for part in problem.parts if part.is_layer))
-    if problem.schedule not in ("auto", "1f1b"):
-        line = layout("auto", len(problem.limits))[: len(problem.layout)]
-        if replace(problem, schedule="auto", layout=line, fixed=None).fits():
-            yield "schedule='auto'"
-    if helps := recomputing.fits():
-        yield "recompute=True"
-    counts = appraiser.finer(problem.chunks)
-    for base, remedy in ((problem, "chunks={}"), (recomputing, "chunks={} with recompute=True"))[: 2 - helps]:
-        fitting = (count for count in counts if with_chunks(base, count).fits() and appraiser.measures)
-        if count := next(fitting, None):
-            yield remedy.format(count)
-            return
-    yield "shorter rows"
+    options: dict[str, dict[str, Any]] = {}
+    if (layers := frozenset(part.name for part in problem.parts if part.is_layer)) != problem.recomputed:
+        options["recompute=True"] = {"recomputed": layers}
+    if problem.schedule != "1f1b":
+        line = layout("1f1b", len(problem.limits))[: len(problem.layout)]
+        several = {"layout": line, "fixed": None} if len(line) < len(problem.layout) else {}
+        options["schedule='1f1b'"] = {"schedule": "1f1b", **several}
+
+    def with_more_chunks(base: Problem) -> Iterator[str]:
+        for chunks in appraiser.finer(problem.chunks):
+            costs = appraiser.costs(base.parts, chunks, training=True)
+            if appraiser.measures and replace(base, chunks=chunks, costs=costs).fits():
+                yield f"chunks={chunks}"
+                return
+
+    enough = [name for name, change in options.items() if replace(problem, **change).fits()]
+    if enough := [*enough, *with_more_chunks(problem)]:
+        yield from enough
+        return
+    frugal = replace(problem, **{field: to for change in options.values() for field, to in change.items()})
+    if frugal.fits():
+        yield " with ".join(options)
+    else:
+        yield next((" with ".join([*options, more]) for more in with_more_chunks(frugal)), "shorter rows")
 
 
 def _enough_devices(plan: Plan, problem: Problem) -> int | None:

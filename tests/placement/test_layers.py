@@ -114,6 +114,35 @@ def test_a_resnet_is_cut_by_work_not_by_parameters():
     assert len(make_plan(model, ["cpu"] * 8).stages) == 8
 
 
+def test_a_towers_strides_end_with_it():
+    vision = nn.ModuleDict({"patches": nn.Conv2d(1, 1, 2, 16), "blocks": stack(4)})
+    model = nn.ModuleDict({"vision": vision, "text": nn.ModuleDict({"blocks": stack(4)})})
+    assert make_plan(model, FOUR).balance == (2, 2, 2, 2)
+
+
+def test_a_u_net_is_taken_to_shrink_as_much_as_it_grows():
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))
+            self.grow = nn.ModuleList(nn.ConvTranspose2d(8, 8, 2, 2, groups=8) for _ in range(4))
+            self.up = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))
+
+        def forward(self, x):
+            for block in self.down:
+                x = nn.functional.max_pool2d(block(x), 2)
+            for grow, block in zip(self.grow, self.up, strict=True):
+                x = block(grow(x))
+            return x
+
+    plan = make_plan(UNet(), TWO)
+    assert "down.1" in plan.stages[0].layers and "up.2" in plan.stages[1].layers
+    assert plan.costs.forward[0] == pytest.approx(plan.costs.forward[1], rel=0.2)
+    assert all(
+        f"grow.{name[-1]}" in stage.others for stage in plan.stages for name in stage.layers if "up" in name
+    )
+
+
 def test_entries_that_are_never_called_are_opened():
     pairs = [nn.ModuleList([Block(), None, Block()]), nn.ModuleDict({"a": Block(), "b": Block()})]
     plan = make_plan(holding(layers=nn.ModuleList(pairs)), TWO)

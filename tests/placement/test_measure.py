@@ -89,6 +89,13 @@ def test_the_models_own_checkpointing_is_counted():
     assert make_plan(model, TWO, **options).memory[0].activations < plain.memory[0].activations / 3
 
 
+def test_a_mask_from_the_example_may_select_rows():
+    def selected(model, chunk):
+        return model(chunk)[chunk[:, 0] > 0].sum()
+
+    assert make_plan(stack(2), TWO, example=torch.randn(8, 8), compute_loss=selected).measured
+
+
 def test_a_model_that_needs_values_falls_back_on_the_guess():
     class Picky(Block):
         def forward(self, x):

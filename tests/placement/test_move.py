@@ -132,6 +132,15 @@ def test_a_tied_head_does_not_draw_the_embedding_again():
     assert materialised(build, ["cpu"] * 2)[0].weight.std().item() == pytest.approx(1, rel=0.1)
 
 
+def test_an_initialiser_without_arguments_runs_after_those_of_the_children():
+    class Zeroed(nn.Sequential):
+        def _init_weights(self):
+            nn.init.zeros_(self[1].down.weight)
+
+    model = materialised(lambda: Zeroed(*stack(2)), ["cpu"] * 2)
+    assert model[0].down.weight.any() and not model[1].down.weight.any()
+
+
 def test_buffers_with_values_are_kept():
     from accelerate import init_empty_weights
 

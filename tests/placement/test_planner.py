@@ -119,8 +119,8 @@ def test_a_refusal_for_activations_names_options_that_fit():
     need = make_plan(model, TWO, **options).memory[0].peak
     with pytest.raises(ValueError, match="for training with 'sgd'") as refused:
         make_plan(model, TWO, memory=0.75 * need, **options)
-    assert re.search("schedule='auto'; recompute=True", str(refused.value))
-    for remedy in ({"schedule": "auto"}, {"recompute": True}):
+    assert re.search("recompute=True; schedule='1f1b'", str(refused.value))
+    for remedy in ({"schedule": "1f1b"}, {"recompute": True}):
         assert make_plan(model, TWO, memory=0.75 * need, **options | remedy).optimizer != "none"
 
 
