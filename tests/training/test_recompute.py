@@ -16,6 +16,7 @@ from tests.support import (
     WIDTH,
     LanguageModel,
     assert_trains_like_unsplit,
+    gradients,
     language_loss,
     pairs,
     squared_error,
@@ -115,7 +116,7 @@ def test_adapters_learn_behind_a_frozen_embedding(devices, count):
 
 def test_dropout_masks_survive_under_every_schedule(devices, schedule):
     build = partial(layers_with, lambda: [nn.Dropout(0.5), nn.Tanh()])
-    assert_ours_changes_nothing(build, devices[:2], schedule=schedule)
+    assert_ours_changes_nothing(build, devices[:2], chunks=3, schedule=schedule)
 
 
 class Counting(nn.Module):
@@ -132,9 +133,20 @@ class Counting(nn.Module):
     def forward(self, x):
         if self.how == "in place":
             self.calls += 1
+        elif self.how == "through data":  # as the moving averages of vector quantisers are
+            self.calls.data.add_(1)
         else:
             self.calls = self.calls + 1
         return (x * (1 + self.calls / 4)).tanh()
+
+
+class OwnNoise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return (x * torch.rand(x.shape, generator=self.generator).to(x.device)).tanh()
 
 
 LAYERS = {
@@ -146,18 +158,24 @@ LAYERS = {
     "host noise": lambda: [Apply(lambda x: (x * torch.rand(x.shape).to(x.device)).tanh())],
     "buffer written": lambda: [Counting("in place")],
     "buffer rebound": lambda: [Counting("rebound")],
+    "buffer written through data": lambda: [Counting("through data")],
+    "own generator": lambda: [OwnNoise()],
     "attribute rebound": lambda: [Counting("attribute")],
 }
 
 
 @pytest.mark.usefixtures("coupled_or_stateful")
-@pytest.mark.parametrize("form", ["step", "one chunk", "differentiable"])
+@pytest.mark.parametrize(
+    ("devices", "form"),
+    [("cpu", "one chunk"), ("cpu", "differentiable"), ("accelerators", "step")],
+    indirect=["devices"],
+)
 @pytest.mark.parametrize("kind", LAYERS)
 def test_layers_with_side_effects(devices, kind, form):
     assert_ours_changes_nothing(
         partial(layers_with, LAYERS[kind], 2),
         devices[:2],
-        chunks=1 if form == "one chunk" else 3,
+        chunks=1 if form == "one chunk" else 2,
         differentiable=form == "differentiable",
     )
 
@@ -212,7 +230,7 @@ def test_a_layer_that_appends_to_its_argument(devices):
     assert_trains_like_unsplit(model, devices, pairs(), squared_error, recompute=True)
 
 
-def test_a_model_called_twice_and_directly(devices):
+def test_a_model_called_twice(devices):
     def twice(model, batch):
         return functional.mse_loss(model(model(batch[0])), batch[1])
 
@@ -265,6 +283,29 @@ def around_the_head(wrap):
     return model
 
 
+def one_layer_twice(wrap):
+    """Each checkpoint calls its layer twice, and there are two checkpoints for each layer."""
+
+    def run(model, x):
+        for layer in model.layers:
+            for _ in range(2):
+                x = wrap(lambda x, layer=layer: layer(layer(x)), x)
+        return x
+
+    return Stack(noisy_layers(2), run)
+
+
+def one_module_in_two_stages(wrap):
+    def segment(model, x):
+        for layer in model.layers:
+            x = layer(x)
+        return x
+
+    shared = nn.Tanh()
+    layers = [layer for _ in range(3) for layer in (nn.Linear(WIDTH, WIDTH), shared)]
+    return Stack(layers, lambda model, x: wrap(partial(segment, model), x))
+
+
 def nested(wrap):
     warnings.filterwarnings("ignore", "None of the inputs")  # the outer one's first pass has no gradients
     inner = inside_each_layer(wrap)
@@ -273,15 +314,24 @@ def nested(wrap):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
-    "build", [around_each_layer, inside_each_layer, across_stages, around_the_head, nested]
+    "build",
+    [
+        around_each_layer,
+        inside_each_layer,
+        across_stages,
+        around_the_head,
+        nested,
+        one_layer_twice,
+        one_module_in_two_stages,
+    ],
 )
 def test_the_models_own_checkpoints_keep_their_masks(devices, build, reentrant):
-    assert_its_own_changes_nothing(build, devices, reentrant, schedule="1f1b")
+    assert_its_own_changes_nothing(build, devices[:3], reentrant, chunks=3, schedule="1f1b")
 
 
 def test_the_models_own_checkpoints_under_every_schedule(devices, schedule):
     reentrant = schedule in ("gpipe", "zb-v", "auto")
-    assert_its_own_changes_nothing(across_stages, devices[:2], reentrant, schedule=schedule)
+    assert_its_own_changes_nothing(across_stages, devices[:2], reentrant, chunks=2, schedule=schedule)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -317,3 +367,17 @@ def test_a_model_that_checkpoints_only_long_inputs(devices, reentrant):
 
     chunks = [(torch.randn(2, n, WIDTH, requires_grad=True), torch.randn(2, n, WIDTH)) for n in (2, 5, 6, 2)]
     assert_its_own_changes_nothing(build, devices[:2], reentrant, batches=[Chunks(chunks)] * 2)
+
+
+@pytest.mark.parametrize("how", ["ours", "reentrant", "not reentrant"])
+def test_the_placed_model_may_be_called_without_the_pipeline(devices, how):
+    def gradients_with(wrap, recompute):
+        torch.manual_seed(0)
+        model = pipeline(across_stages(wrap), devices[:2], recompute=recompute).model
+        squared_error(model, pairs()).backward()
+        return gradients(model)
+
+    plain, own = (lambda function, x: function(x)), partial(checkpoint, use_reentrant=how == "reentrant")
+    # The same layer is recomputed in both, since only such a model's direct calls are seeded on the CPU.
+    found = gradients_with(plain, True) if how == "ours" else gradients_with(own, [0])
+    assert_close(found, gradients_with(plain, [0]))

@@ -69,7 +69,7 @@ def test_recomputing_changes_nothing_with_dropout_and_a_cache(devices, build):
     for how in ("kept", "ours", "reentrant", "not reentrant"):
         twin = copy.deepcopy(model)
         if "reentrant" in how:
-            twin.gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
+            twin.activation_checkpointing_enable({"use_reentrant": how == "reentrant"})
         pipe = pipeline(twin, devices[:2], chunks=2, schedule="1f1b", recompute=how == "ours")
         runs.append(effects_of_steps(pipe, batches, None))
         assert_close(runs[-1], runs[0])
@@ -78,7 +78,7 @@ def test_recomputing_changes_nothing_with_dropout_and_a_cache(devices, build):
 def test_recomputing_adds_to_a_cache_once(devices):
     def continued(model, batch):
         cache = model(batch["input_ids"]).past_key_values
-        loss = model(**batch, past_key_values=cache).loss
+        loss = model(**batch, cache=cache).loss
         caches.append(cache)
         return loss
 
@@ -90,7 +90,7 @@ def test_recomputing_adds_to_a_cache_once(devices):
 def test_checkpointing_that_is_switched_on_between_steps(devices):
     pipe, batches = pipeline(gpt2(0.2), devices[:2], chunks=2), [text()] * 2
     expected = effects_of_steps(pipe, batches, None)
-    pipe.model.gradient_checkpointing_enable()
+    pipe.model.activation_checkpointing_enable()
     assert_close(effects_of_steps(pipe, batches, None), expected)
 
 

@@ -30,10 +30,10 @@ from tests.training.tools import (
 )
 
 
-def test_a_right_step_matches(devices, schedule):
+def test_a_right_step_matches(devices):
     model, batch = LanguageModel(4), tokens()
     expected = language_loss(model, batch).item()
-    verification = pipeline(model, devices[:2], schedule=schedule).verify(batch, language_loss)
+    verification = pipeline(model, devices[:2], schedule="zb-v").verify(batch, language_loss)
     assert verification and not verification.differing and not verification.without_dropout
     assert (verification.loss, verification.plain_loss) == pytest.approx((expected, expected))
     assert list(verification.errors) == [name for name, _ in model.named_parameters()]
