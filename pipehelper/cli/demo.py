@@ -34,7 +34,7 @@ class Size(NamedTuple):
 
 ON_CPU = Size(width=128, length=64, rows=4)
 ON_ACCELERATORS = Size(width=512, length=128, rows=8)  # with less, they would only wait for the host
-STEPS, SAMPLE_TOKENS = 60, 48
+STEPS, SAMPLE_TOKENS = 50, 48
 
 _LAYERS_PER_DEVICE, _CHUNKS_PER_DEVICE, _MOST_DEVICES = 2, 4, 16
 _PAIRS = 5  # of timed steps
@@ -121,9 +121,9 @@ def _demonstrate(
         screen.timeline(profile)
 
         screen.section(f"What it writes after {counted(steps, 'step')}")
-        prompt = corpus.tokens[:1]
+        prompt = corpus.tokens[:3]
         written = sample(pipe, prompt, SAMPLE_TOKENS, context=size.length)
-        screen.sample(corpus.decode(prompt.tolist()), corpus.decode(written))
+        screen.sample(corpus.decode(prompt.tolist()).lstrip(), corpus.decode(written))
     return 0
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipehelper import Pipeline
+from pipehelper.cli.demo_text import RARE
 
 TOLERANCE = 1e-3
 """The largest `gradient_difference` that rounding in float32 explains, as for `Pipeline.verify`."""
@@ -28,7 +29,8 @@ class Block(nn.Module):
         query, key, value = heads.permute(2, 0, 3, 1, 4)
         seen = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(seen.transpose(1, 2).flatten(2))
-        return x + self.down(functional.relu(self.up(self.mlp_norm(x))))
+        # Not ReLU: rounding can put a value on either side of its kink, and then gradients do differ.
+        return x + self.down(functional.gelu(self.up(self.mlp_norm(x))))
 
 
 class LanguageModel(nn.Module):
@@ -72,9 +74,11 @@ def gradient_difference(pipe: Pipeline, unsplit: nn.Module, batch: Mapping[str, 
 
 @torch.no_grad()
 def sample(model: Callable[[Tensor], Tensor], prompt: Tensor, count: int, context: int) -> list[int]:
-    """`count` tokens to follow `prompt`, each drawn from the five likeliest."""
+    """`count` tokens to follow `prompt`, each drawn from the five likeliest in the vocabulary."""
     tokens = prompt.tolist()
     for _ in range(count):
-        likeliest = model(torch.tensor([tokens[-context:]]))[0, -1].cpu().topk(5)
+        logits = model(torch.tensor([tokens[-context:]]))[0, -1].cpu()
+        logits[RARE] = -torch.inf
+        likeliest = logits.topk(min(5, len(logits)))
         tokens.append(int(likeliest.indices[torch.multinomial(likeliest.values.softmax(0), 1)]))
     return tokens[len(prompt) :]

@@ -1,4 +1,4 @@
-"""The demo's text, as tokens: its most common words, and single bytes for all the rest."""
+"""The demo's text, as tokens: its most common words and signs."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_WORDS = 1792  # with the 256 bytes, a vocabulary of 2048
-_PIECE = re.compile(rb" ?[A-Za-z\x80-\xff]{1,24}| ?[^ ]")
+RARE = 0
+"""The token of every word that is not in the vocabulary."""
+
+_VOCABULARY = 2560
+# From Thai on, many scripts put no spaces between words, so there each character is a token.
+_PIECE = re.compile(r" ?[^\W\u0e00-\U0010ffff]{1,24}| ?[^ ]")
 
 
 class Corpus:
     """A text in any language. Its layout is dropped: every run of white space becomes one space."""
 
     def __init__(self, text: str) -> None:
-        pieces = _PIECE.findall(" ".join(text.split()).encode())
-        common = Counter(piece for piece in pieces if len(piece) > 1).most_common(_WORDS)
-        self.vocabulary = [*(bytes([byte]) for byte in range(256)), *(word for word, _ in common)]
-        ids = {piece: [number] for number, piece in enumerate(self.vocabulary)}
-        self.tokens = torch.tensor([number for piece in pieces for number in ids.get(piece, piece)])
+        pieces = _PIECE.findall(" ".join(["", *text.split()]))
+        self.vocabulary = ["", *(piece for piece, _ in Counter(pieces).most_common(_VOCABULARY - 1))]
+        ids = {piece: number for number, piece in enumerate(self.vocabulary)}
+        self.tokens = torch.tensor([ids.get(piece, RARE) for piece in pieces])
 
     def batch(self, rows: int, length: int) -> dict[str, Tensor]:
         """Passages from random places, and as labels the token that follows each. The text wraps around."""
@@ -30,8 +33,8 @@ class Corpus:
         return {"ids": passages[:, :-1].contiguous(), "labels": passages[:, 1:].contiguous()}
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """Text that is safe to print: no broken characters, and no codes that a terminal would obey."""
-        text = b"".join(self.vocabulary[token] for token in tokens).decode(errors="ignore")
+        """Text that is safe to print: it has no codes that a terminal would obey."""
+        text = "".join(self.vocabulary[token] for token in tokens)
         return "".join(filter(str.isprintable, text))
 
 

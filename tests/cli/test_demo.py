@@ -182,6 +182,13 @@ def test_unusable_text_is_refused_with_its_cause(run, file, data, message):
     assert message in err
 
 
+def test_a_text_of_one_word_will_do(run, file):
+    file.write_text("no " * 100)
+    status, out, _ = run(devices="cpu")
+    assert status == 0
+    assert out.endswith(" no" * 7)
+
+
 def test_a_large_file_is_cut_between_characters(file):
     assert read_text(file, max_bytes=7) == "Le caf"
 
@@ -189,6 +196,8 @@ def test_a_large_file_is_cut_between_characters(file):
 @given(st.text(min_size=1).filter(str.strip))
 def test_tokens_spell_any_text_without_its_control_codes(text):
     corpus = Corpus(text)
-    assert corpus.decode(corpus.tokens.tolist()) == "".join(filter(str.isprintable, " ".join(text.split())))
+    assert corpus.decode(corpus.tokens.tolist()) == "".join(
+        filter(str.isprintable, " ".join(["", *text.split()]))
+    )
     batch = corpus.batch(3, 5)
     assert torch.equal(batch["ids"][:, 1:], batch["labels"][:, :-1])
