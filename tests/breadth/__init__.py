@@ -1,0 +1,1 @@
+"""Tiny models of every transformers architecture, shared by benchmarks/breadth.py and the tests."""
