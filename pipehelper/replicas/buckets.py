@@ -54,6 +54,10 @@ class Layout:
         self._early = [p for p in parameters if min(self._homes[p][0]) >= 0 and p not in sparse]
         self.early = list(self.buckets(self._early))
 
+    def is_for(self, parameters: Sequence[Tensor]) -> bool:
+        laid_out = [(id(parameter), dtype) for parameter, (*_, dtype) in self._homes.items()]
+        return laid_out == [(id(parameter), parameter.grad_dtype) for parameter in parameters]
+
     def postpone(self, parameters: Iterable[Tensor]) -> None:
         """From now on, keep these until the end of the step."""
         late = set(parameters)

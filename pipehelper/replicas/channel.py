@@ -80,6 +80,10 @@ class Channel:
             return device
         return device if alike and self._serves(device) and self.group.bound_device_id is None else self.hub
 
+    def can_send_from(self, device: torch.device) -> bool:
+        """Whether tensors there can go to a single rank. Gloo takes an accelerator's for collectives only."""
+        return device == self.hub and (device == CPU or self._backends[device.type] != "gloo")
+
     def compare(self, numbers: Sequence[float]) -> list[list[float]]:
         """Each rank's `numbers`."""
         return torch.stack(

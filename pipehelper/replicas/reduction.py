@@ -72,14 +72,15 @@ class Reduction:
         self._layout.postpone(late)
 
     def _copy(self, bucket: Bucket, parts: Parts) -> Message:
-        gradients = []
+        gradients: list[Tensor | None] = []
         for parameter in bucket.parameters:
-            gradient, *more = parts(parameter) or [None]
-            if more or (gradient is not None and (gradient.is_sparse or gradient.device != parameter.device)):
-                gradient = None  # left for the end
-            else:  # the version is read first, so that a write during the copy shows
-                self._copied[parameter] = gradient, None if gradient is None else _torch.version(gradient)
-            gradients.append(gradient)
+            found = parts(parameter)
+            if len(found) > 1 or any(part.is_sparse or part.device != parameter.device for part in found):
+                gradients.append(None)  # left for the end
+                continue
+            # The version is read first, so that a write during the copy shows.
+            self._copied[parameter] = (found[0], _torch.version(found[0])) if found else (None, None)
+            gradients.append(found[0] if found else None)
         return Message(self._channel, bucket, gradients)
 
     def _post(self, index: int, message: Message) -> None:

@@ -41,7 +41,8 @@ class _Call(NamedTuple):
     trains: float
     averages: float
     normalizer: float
-    parameters: float
+    parameters: float = 0  # a digest of the trainable ones
+    needs_layout: float = False
 
 
 _DISAGREEMENTS = {
@@ -104,13 +105,20 @@ class Replicas:
         assert self._call is not None
         call, self._call = self._call, None  # if this raises, it does so on all replicas
         trainable = {n: p for n, p in self._model.named_parameters() if p.requires_grad and not p.is_meta}
-        shapes = digest([(name, p.shape, p.dtype) for name, p in trainable.items()]) if call.averages else 0
-        calls = [_Call(*row) for row in self._channel.compare(call._replace(weight=local, parameters=shapes))]
+        parameters = list(trainable.values())
+        if call.averages:
+            call = call._replace(
+                parameters=digest([(name, p.shape, p.dtype) for name, p in trainable.items()]),
+                needs_layout=self._layout is None or not self._layout.is_for(parameters),
+            )
+        calls = [_Call(*row) for row in self._channel.compare(call._replace(weight=local))]
         if call.failed:
             return 0.0
         _check_agreement(calls)
-        if call.averages:
-            self._reduction = Reduction(self._channel, self._lay_out(list(trainable.values())))
+        if any(call.needs_layout for call in calls):
+            self._layout = Layout(self._channel, self._model, self._plan, parameters)
+        if call.averages and self._layout is not None:
+            self._reduction = Reduction(self._channel, self._layout)
         self._call, self._weights = call, [call.weight for call in calls]
         return math.fsum(self._weights)
 
@@ -145,7 +153,7 @@ class Replicas:
             raise RuntimeError(
                 "This replica has lost touch with the others. Start them all again from a checkpoint."
             )
-        self._call = _Call(False, 0.0, trains, averages, normalizer or 0.0, 0)
+        self._call = _Call(False, 0.0, trains, averages, normalizer or 0.0)
         try:
             yield
         except Exception:
@@ -181,13 +189,6 @@ class Replicas:
             self._channel.is_broken = False
             source = next((rank for rank, weight in enumerate(self._weights) if weight), 0)
             self._buffers.conclude(report[len(gradients) :], self._channel, source)
-
-    def _lay_out(self, parameters: list[Tensor]) -> Layout:
-        key = [(id(parameter), parameter.dtype) for parameter in parameters]
-        if self._layout is None or key != self._layout_key:
-            self._layout = Layout(self._channel, self._model, self._plan, parameters)
-            self._layout_key: object = key
-        return self._layout
 
 
 def _check_agreement(calls: list[_Call]) -> None:

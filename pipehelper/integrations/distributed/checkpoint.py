@@ -80,8 +80,10 @@ def save(
     is_first = channel is None or channel.rank == 0
     _together(channel, prepare if is_first else None)
     _together(channel, check_shared)
+    # Copying ahead waits for the current device alone, and would write garbage for the others.
+    writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
     with _as_one_process():
-        dcp.save(state, checkpoint_id=partial, process_group=channel and channel.group, no_dist=not channel)
+        dcp.save(state, storage_writer=writer, process_group=channel and channel.group, no_dist=not channel)
     _together(channel, commit if is_first else None)
 
 

@@ -46,7 +46,8 @@ class Stages:
         example: A typical batch.
         compute_loss: As for `Pipeline.forward_backward`. It runs only to be traced, so Python values that it
             reads are fixed from then on: put those that change into the batch, as tensors.
-        device: This rank's device. By default the accelerator numbered `LOCAL_RANK`, else the CPU.
+        device: This rank's device, which becomes the current one. By default the accelerator numbered
+            `LOCAL_RANK`, else the CPU.
         chunks: The most micro-batches to cut a batch into. By default four for each rank.
         schedule: `"1f1b"` or `"gpipe"`.
         balance: The number of layers on each rank. By default, the cut whose slowest stage is fastest.
@@ -93,8 +94,15 @@ class Stages:
         self._main_input = getattr(model, "main_input_name", None)
         self._chunks = CHUNKS_PER_DEVICE * group.size() if chunks is None else chunks
         self._channel = channel = Channel(group, [self.device])
-        if channel.hub != self.device:
-            raise ValueError(f"The process group sends from {channel.hub}, not from {self.device}. Use that.")
+        if not channel.can_send_from(self.device):
+            raise ValueError(
+                f"The process group ({dist.get_backend_config(group)}) cannot send from {self.device}. "
+                "Stages need NCCL on GPUs, and the device that the group is bound to, if it is."
+            )
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device)
+            channel.sum(torch.zeros((), device=self.device))  # NCCL's first use needs all ranks, not a pair
+        needs_measuring = balance is None or memory is not None
         plan = make_plan(
             model,
             ["cpu"] * channel.size,
@@ -103,8 +111,8 @@ class Stages:
             balance=balance,
             layers=layers,
             memory=memory,
-            example=example,
-            compute_loss=compute_loss,
+            example=example if needs_measuring else None,
+            compute_loss=compute_loss if needs_measuring else None,
         )
         if len(plan.stages) != channel.size:
             raise ValueError(

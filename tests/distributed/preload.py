@@ -1,0 +1,16 @@
+"""Run once by the server that the ranks are forked from, so that each need not import all this."""
+
+import gc
+
+import torch
+import torch.distributed.checkpoint
+import torch.distributed.pipelining
+import torch.distributed.run
+
+from pipehelper.integrations.distributed.capture import capture
+from pipehelper.training import default_loss
+from tests.distributed import models
+
+torch.set_num_threads(1)
+capture(models.build("gpt2"), models.padded(), default_loss, torch.device("cpu"))  # for its late imports
+gc.freeze()
