@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from pipehelper.batch import Chunks
 from pipehelper.batch.markers import whole_number
@@ -116,8 +115,6 @@ def _step(
 
     def visit(place: state.Place, stage: nn.Module, number: int, piece: Any) -> Any:
         flag = () if partial is None else (_checkpoints_all(place, number, len(pieces), partial),)
-        if flag and place.stage == 0:
-            _announce_checkpoints()
         result = forward_step_func(piece, stage, *flag)
         output, loss_func = _pair(result, "forward_step_func", "(output, loss_func)")
         if not place.is_last:
@@ -153,11 +150,6 @@ def _checkpoints_all(place: state.Place, number: int, total: int, partial: int) 
     warm_up = total * loops if total == ranks else min(2 * after + (loops - 1) * ranks, total * loops)
     nth = (number // ranks * loops + place.virtual_rank) * ranks + number % ranks
     return nth % (warm_up + 1) >= partial
-
-
-def _announce_checkpoints() -> None:
-    """Replayed dropout needs guarding, which the pipeline learns from a micro-batch that may not replay."""
-    checkpoint(torch.neg, torch.zeros((), device="cpu"), use_reentrant=False, preserve_rng_state=False)
 
 
 def _code_of(function: Any) -> object:
