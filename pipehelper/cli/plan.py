@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import sys
 import textwrap
 from collections.abc import Callable
 from dataclasses import replace
@@ -81,7 +82,8 @@ def run(args: argparse.Namespace) -> int:
             break
     plan = _numbered(plan)
     if args.device_map and not fits:
-        raise ValueError(report[-1])
+        print(report[-1], file=sys.stderr)
+        return 1
     print(json.dumps(plan.device_map, indent=2) if args.device_map else "\n\n".join([*report, str(plan)]))
     return 0 if fits else 1
 

@@ -22,7 +22,7 @@ class _Recipe(NamedTuple):
 
     size: int | None
     dtype: torch.dtype
-    offset: int
+    offset: int | torch.SymInt
     shape: torch.Size
     stride: tuple[int, ...]
 
@@ -73,7 +73,7 @@ def _is_repeatable(func: Any, first: Tensor, result: Tensor) -> bool:
     return plain and not in_place and result.device == first.device
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride(), value.storage_offset()
     if isinstance(value, list | tuple):

@@ -135,7 +135,7 @@ def _in_step(model: nn.Module, first: str, second: str) -> bool:
     (parent, _, one), (other_parent, _, other) = first.rpartition("."), second.rpartition(".")
     if parent != other_parent or any(is_called(model.get_submodule(name)) for name in (first, second)):
         return False
-    return share_a_loop(type(model.get_submodule(parent)), one, other)
+    return share_a_loop(model.get_submodule(parent), one, other)
 
 
 def companions(model: nn.Module, layers: Iterable[str]) -> dict[str, str]:
@@ -152,7 +152,7 @@ def companions(model: nn.Module, layers: Iterable[str]) -> dict[str, str]:
         holder, own = model.get_submodule(parent), list(entries.values())
         for sibling, module in children(parent, holder):
             if sibling not in lists and isinstance(module, nn.ModuleList) and _in_step(model, name, sibling):
-                follows = in_order_of_use([key, sibling.rpartition(".")[2]], mentions(type(holder)))[0] == key
+                follows = in_order_of_use([key, sibling.rpartition(".")[2]], mentions(holder))[0] == key
                 for index, (entry, _) in enumerate(theirs := children(sibling, module)):
                     found[entry] = own[index * len(own) // len(theirs)][-follows]
     return found

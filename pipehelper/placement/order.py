@@ -20,9 +20,14 @@ _LOOP: Path = ()  # stands among the paths where a loop ends
 _NO_USE = {"dtype", "device", "shape"}  # reading these computes nothing
 
 
+def mentions(module: nn.Module) -> tuple[Path, ...]:
+    """The attributes of `self` that the module's forward uses, in order, those of its methods included."""
+    kind: type = type(module)  # not the instance's forward, which may be a gate
+    return _mentions(kind)
+
+
 @functools.lru_cache(maxsize=512)
-def mentions(kind: type) -> tuple[Path, ...]:
-    """The attributes of `self` that the class's forward mentions, in order, those of its methods included."""
+def _mentions(kind: type) -> tuple[Path, ...]:
     return tuple(_follow(kind, "forward", set()))
 
 
@@ -56,7 +61,7 @@ def _paths(node: ast.AST, self_name: str) -> Iterator[Path]:
     """Walk in the order of execution: arguments before the call, a comprehension's source before its item."""
     root, path = node, _LOOP
     while isinstance(root, ast.Attribute):
-        root, path = root.value, (root.attr, *path)
+        path, root = (root.attr, *path), root.value
     match root:
         case ast.Name(id=name) | ast.Call(func=ast.Name(id="super" as name)) if name in (self_name, "super"):
             if path and path[-1] not in _NO_USE:
@@ -88,10 +93,10 @@ def in_order_of_use(names: Sequence[str], paths: Sequence[Path]) -> list[str]:
     return sorted(names, key=ranks.__getitem__)
 
 
-def share_a_loop(kind: type, one: str, other: str) -> bool:
+def share_a_loop(module: nn.Module, one: str, other: str) -> bool:
     """Whether the forward mentions both lists on the way to the end of one loop."""
     met: set[str] = set()
-    for path in mentions(kind):
+    for path in mentions(module):
         if path == _LOOP:
             if {one, other} <= met:
                 return True

@@ -47,7 +47,7 @@ def survey(model: nn.Module, layers: Collection[str]) -> list[Part]:
 
     def walk(name: str, module: nn.Module, hints: Sequence[Path]) -> Iterator[Part]:
         # An ancestor may reach through this module, as in `self.transformer.wte(x)`.
-        paths = [*hints, *mentions(type(module))]
+        paths = [*hints, *mentions(module)]
         members: dict[str, Tensor | nn.Module] = dict(tensors_of(module, recurse=False))
         members |= children("", module)
         listed = isinstance(module, nn.ModuleList)

@@ -78,7 +78,7 @@ class Plan:
     @property
     def device_map(self) -> dict[str, int | str]:
         """The device of each part's weights, as transformers' `from_pretrained` takes it."""
-        homes = {}
+        homes: dict[str, torch.device] = {}
         for stage in self.stages:
             homes |= dict.fromkeys((*stage.tensors, *stage.others, *stage.layers), stage.device)
             homes |= {name: self.devices[lender] for name, lender in stage.borrowers}

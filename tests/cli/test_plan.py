@@ -52,7 +52,7 @@ def test_it_says_what_does_not_fit_and_what_does(ask):
     status, text = ask("--devices", "2", "--memory", "12GiB")
     assert status == 0
     assert re.search(r"does not fit for training.* GiB short.*--optimizer none.*It fits for inference", text)
-    assert ask("--devices", "2", "--memory", "12GiB", "--optimizer", "adam")[0] == 1
+    assert ask("--devices", "2", "--memory", "4GiB", "--optimizer", "none")[0] == 1
     status, text = ask("--devices", "2", "--memory", "12GiB", "--lora", "8", "--recompute")
     assert status == 0 and "It fits for training" in text
 
