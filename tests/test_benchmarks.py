@@ -14,7 +14,7 @@ from benchmarks.speed import check, compare, emulated
 from benchmarks.speed.cli import main
 from benchmarks.speed.processes import Processes
 from benchmarks.speed.timing import alternate, ratio, spread
-from benchmarks.speed.torch_contender import best_starts
+from benchmarks.speed.torch_contender import best_balance
 from benchmarks.speed.torch_rank import Stage
 from benchmarks.speed.workloads import WORKLOADS, Workload
 from pipehelper import schedules
@@ -118,7 +118,7 @@ def test_a_model_taken_apart_for_torch_gives_the_plain_gradient(name):
 
 def test_torch_gets_a_large_head_on_a_stage_of_its_own():
     seconds = [0.1, 1, 1, 1, 1, 4]
-    assert best_starts(schedules.build("1f1b", (0, 1), 8), seconds, seconds) == (0, 5)
+    assert best_balance(schedules.build("1f1b", (0, 1), 8), seconds, seconds) == (5, 1)
 
 
 def test_emulated_steps_sleep_as_often_as_is_simulated(run):

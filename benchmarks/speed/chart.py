@@ -73,7 +73,7 @@ def _panel(left: int, top: int, record: Record, bars: dict[str, Spread], end: fl
     first, last = top + HEADING - 6, top + HEADING + ROW * len(bars) - 2
     yield _text(left, top + 12, record["name"], size=14, weight=600)
     yield _text(left, top + 29, record["title"], size=11.5, fill=FAINT)
-    step = 0.25 * math.ceil(end / 1.5)
+    step = 2.0 ** math.ceil(math.log2(end / 6))
     for tick in sorted({1.0, *(step * index for index in range(int(end / step) + 1))}):
         style = f'stroke="{INK}" stroke-dasharray="3 3"' if tick == 1 else f'stroke="{RULE}"'
         yield f'<path d="M{x(tick)} {first}V{last}" {style}/>'

@@ -38,14 +38,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: Namespace, kept: dict[str, Any], command: str) -> int:
     options.size = options.size or ("gpu" if machine.accelerators(options.devices) else "cpu")
+    machine.level_allocator()
     load, start = os.getloadavg()[0], time.monotonic()
-    if load > machine.cores() / 2:
+    if busy := load > machine.cores():
         print(f"The load average is {load:.1f}. On a busy machine, times mean little.", file=sys.stderr)
     records: list[tables.Record] = []
     section = kept[options.command] = {
         "command": command,
         "machine": machine.describe(options.devices),
-        "load": load,
+        "busy": busy,
         "size": options.size,
         "chunks": getattr(options, "chunks", None),
         "rounds": options.rounds,
@@ -84,13 +85,12 @@ def _read(path: Path | None, must_exist: bool) -> dict[str, Any]:
         path.write_text("{}\n")  # fail now, not after minutes of measuring
     try:
         kept = json.loads(path.read_bytes())
-    except ValueError:
-        kept = None
-    if not isinstance(kept, dict) or not all(
-        command in COMMANDS and isinstance(section, dict) and "records" in section
-        for command, section in kept.items()
-    ):
-        raise ValueError(f"{path} does not hold results of this benchmark. Name another file.")
+        for command, section in kept.items():
+            tables.markdown(command, section)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+        raise ValueError(f"{path} does not hold results of this benchmark. Name another file.") from None
+    if must_exist and not kept:
+        raise ValueError(f"{path} holds no results. Run compare with --json first.")
     return kept
 
 
@@ -117,7 +117,7 @@ def _parser() -> ArgumentParser:
         text = f"any of {', '.join(choices)}; default: {words}"
         sub.add_argument(flag, nargs="+", choices=list(choices), default=names, metavar="NAME", help=text)
 
-    sub = measuring("compare", 5, list(WORKLOADS))
+    sub = measuring("compare", 4, list(WORKLOADS))
     several(sub, "--contender", compare.CONTENDERS, f"{' '.join(compare.DEFAULT)}, and 1f1b on transformer")
     several(sub, "--torch-schedule", torch_contender.SCHEDULES, "all that apply; the fastest competes")
     sub.add_argument("--chunks", type=_count, default=8, help="the batch grows with them; default: 8")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import Any
 
@@ -18,20 +18,22 @@ from pipehelper import schedules
 DEFAULT = ("pipehelper", "torch", "plain", "parlai", "one-at-a-time", "ceiling")
 CONTENDERS = (*DEFAULT, "torch-padded", *schedules.NAMES)
 
+_PADDING = {"torch": "; pads only what it sends", "torch-padded": "; all chunks padded to the longest row"}
+
 
 def measure(options: Namespace) -> Iterator[dict[str, Any]]:
     """One record for each workload."""
     with ExitStack() as stack:
 
-        @cache  # long-lived, and started only if they are needed
-        def ranks(_: str) -> Processes:
+        @cache  # started when first needed, and kept for all workloads
+        def ranks(entrant: str) -> Processes:
             return stack.enter_context(torch_contender.start_ranks(options.devices))
 
         for name in options.workload:
             yield _contest(name, options, ranks)
 
 
-def _contest(name: str, options: Namespace, ranks: Any) -> dict[str, Any]:
+def _contest(name: str, options: Namespace, ranks: Callable[[str], Processes]) -> dict[str, Any]:
     workload, devices = WORKLOADS[name](options.size, options.chunks), options.devices
     entries: dict[str, dict[str, Any]] = {}
     field: dict[str, Contender] = {}
@@ -52,14 +54,20 @@ def _contest(name: str, options: Namespace, ranks: Any) -> dict[str, Any]:
             except DoesNotApply as reason:
                 skipped[entrant] = str(reason)
         expected = check.reference(workload, devices[0])
-        seconds = alternate({entrant: contender.step for entrant, contender in field.items()}, options.rounds)
+        steps = {entrant: contender.step for entrant, contender in field.items()}
+        alternate({key: step for key, step in steps.items() if not entries[key].get("trial")}, rounds=0)
+        seconds = alternate(steps, options.rounds, warmup=0)  # a trial's winner was warm already
         for entrant, contender in field.items():
             error = check.error(contender.result(), expected)  # of the last timed step
             entries[entrant] |= {"seconds": seconds[entrant], "error": error, "note": contender.note()}
+    for entrant in entries.keys() & _PADDING if workload.ragged else ():
+        entries[entrant]["note"] += _PADDING[entrant]
     return {"name": name, "title": workload.title, "contenders": entries, "skipped": skipped}
 
 
-def _in_this_process(entrant: str, workload: Workload, options: Namespace) -> Any:
+def _in_this_process(
+    entrant: str, workload: Workload, options: Namespace
+) -> AbstractContextManager[Contender]:
     devices = options.devices
     match entrant:
         case "plain":

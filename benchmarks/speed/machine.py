@@ -39,6 +39,15 @@ def intra_op_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def level_allocator() -> None:
+    """Start every process with the same malloc.
+
+    Once glibc has freed a block of up to 32 MiB, it keeps smaller ones for reuse instead of faulting their
+    pages in anew. The process that ran a whole batch would have that advantage over torch's ranks.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 def describe(devices: Sequence[torch.device]) -> str:
     """As in `2 x CPU worker, 2 cores of Intel Xeon Processor @ 2.00GHz, torch 2.13.0`."""
     names = [_name(device) for device in devices]

@@ -46,6 +46,7 @@ def markdown(command: str, section: Record) -> str:
     method = (
         f"`{section['command']}`: {section['machine']}. Median and quartiles of {section['rounds']} rounds."
     )
+    method += " **The machine was busy.**" * section["busy"]
     return "\n\n".join(filter(None, [*TABLES[command](section["records"]), method]))
 
 

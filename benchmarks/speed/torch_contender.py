@@ -61,16 +61,16 @@ def setups(workload: Workload, devices: Sequence[torch.device], names: Sequence[
         if len(placement) > len(forward) or uneven or (name == "1F1B" and count < len(devices)):
             continue
         build = partial(schedules.build, SCHEDULES[name]) if workload.trains else schedules.forward_only
-        found.append(Setup(name, placement, best_starts(build(placement, count), forward, backward)))
+        found.append(Setup(name, placement, best_balance(build(placement, count), forward, backward)))
     if not found:
         raise DoesNotApply("no schedule suits these numbers of devices, layers and chunks")
     return found
 
 
-def best_starts(
+def best_balance(
     order: schedules.Schedule, forward: Sequence[float], backward: Sequence[float]
 ) -> tuple[int, ...]:
-    """The first piece of each stage, in the cut that is fastest in simulation."""
+    """The number of pieces in each stage, in the cut that is fastest in simulation."""
 
     def totals(seconds: Sequence[float], starts: Sequence[int]) -> list[float]:
         return [sum(seconds[a:b]) for a, b in pairwise([*starts, len(seconds)])]
@@ -93,7 +93,7 @@ def best_starts(
         ).makespan
         if makespan < least:
             best, least = starts, makespan
-    return best
+    return tuple(b - a for a, b in pairwise([*best, len(both)]))
 
 
 def fastest(ranks: Processes, candidates: Sequence[Setup]) -> tuple[Contender, dict[str, list[float]]]:
@@ -121,7 +121,7 @@ def contender(ranks: Processes, setup: Setup) -> Contender:
     return Contender(
         partial(ranks.call, "step", setup),
         lambda: [pair for part in ranks.call("result") for pair in part],
-        lambda: f"{setup.schedule}, cut before pieces {', '.join(map(str, setup.starts[1:]))}",
+        lambda: f"{setup.schedule}, pieces {'+'.join(map(str, setup.balance))}",
     )
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +22,11 @@ from benchmarks.speed.workloads import WORKLOADS, moved, trim
 
 
 class Setup(NamedTuple):
-    """A schedule by torch's name, the rank of each stage, and the piece at which each stage starts."""
+    """A schedule by torch's name, and for each stage its rank and its number of pieces."""
 
     schedule: str
     placement: tuple[int, ...]
-    starts: tuple[int, ...]
+    balance: tuple[int, ...]
 
 
 class Stage(nn.Module):
@@ -74,6 +74,8 @@ class Rank:
         self.workload = workload = WORKLOADS[name](size, chunks)
         if watched:
             self.footprint = Footprint([self.device])
+        else:
+            machine.level_allocator()
         self.model = workload.model()
         self.pieces = workload.take_apart(self.model)
         self.inputs = moved(workload.batch, self.device)
@@ -86,7 +88,7 @@ class Rank:
 
     def prepare(self, setup: Setup, keep_all: bool) -> None:
         """Build a schedule. Unless `keep_all`, free the weights that it leaves to other ranks."""
-        modules = [Stage(self.pieces[a:b]) for a, b in pairwise([*setup.starts, len(self.pieces)])]
+        modules = [Stage(self.pieces[a:b]) for a, b in pairwise([0, *accumulate(setup.balance)])]
         holders = defaultdict(set)
         for module, rank in zip(modules, setup.placement, strict=True):
             for parameter in module.parameters():

@@ -83,9 +83,11 @@ def _tokens(vocabulary: int, rows: int, lengths: Iterable[int]) -> list[Tensor]:
 
 
 def _transformer(size: str, count: int, scores: bool = False) -> Workload:
-    width, depth, rows, length = {"quick": (16, 4, 1, 8), "cpu": (256, 8, 4, 128), "gpu": (1024, 16, 4, 512)}[
-        size
-    ]
+    width, depth, rows, length = {
+        "quick": (16, 4, 1, 8),
+        "cpu": (256, 8, 4, 128),
+        "gpu": (1024, 16, 4, 512),
+    }[size]
     ids, labels = _tokens(VOCABULARY, rows * count, [length, length])
     task = "forward only, " * scores
     return Workload(
@@ -123,7 +125,7 @@ def _lora(size: str, count: int) -> Workload:
 
     width, depth, vocabulary, rows, longest = {
         "quick": (16, 4, 99, 2, 16),
-        "cpu": (256, 8, 4096, 3, 128),
+        "cpu": (256, 8, 4096, 2, 128),
         "gpu": (1024, 16, 32000, 4, 512),
     }[size]
     config = LlamaConfig(
