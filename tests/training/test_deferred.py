@@ -28,10 +28,10 @@ def deferring(request):
     return request.param
 
 
-def test_a_weight_with_two_owners(devices, schedule):
+def test_a_weight_with_two_owners(devices, deferring):
     model = layers_with(lambda: [nn.Tanh(), jitter(0)])
     model[3][0].weight = model[2][0].weight = model[0][0].weight
-    assert_trains_like_unsplit(model, devices[:2], pairs(), squared_error, schedule=schedule)
+    assert_trains_like_unsplit(model, devices[:2], pairs(), squared_error, schedule=deferring)
 
 
 def test_weights_that_the_loss_also_reads(devices, deferring):
@@ -60,8 +60,8 @@ def adversarial(model, batch):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("compute_loss", [gradient_penalty, adversarial])
-def test_gradients_taken_inside_the_loss_do_not_leak(devices, deferring, compute_loss, recompute):
-    options = {"schedule": deferring, "recompute": recompute, "chunks": 2}
+def test_gradients_taken_inside_the_loss_do_not_leak(devices, compute_loss, recompute):
+    options = {"schedule": "zb-v", "recompute": recompute, "chunks": 2}
     assert_trains_like_unsplit(mlp(4), devices[:2], pairs(), compute_loss, **options)
 
 

@@ -60,6 +60,7 @@ def warns_once(match):
     assert "tests" in caught[0].filename  # the user's line, not the library's
 
 
+@pytest.mark.parametrize("schedule", ["auto", "sequential", "gpipe", "zb-v"])
 def test_an_attribute_is_named_and_the_gradient_is_right(devices, schedule):
     model = keeping(lambda m, x: setattr(m, "skip", x), lambda m: m.skip)
     if schedule == "sequential":  # nothing overlaps, so there is nothing to say

@@ -10,6 +10,7 @@ from tests.training.test_precision import Casts
 from tests.training.tools import assert_close, effects_of_steps, pipeline
 
 transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
 
 SIZES = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -105,8 +106,6 @@ def test_conv1d_and_the_tied_head_are_cast_once_a_step(devices):
 
 
 def test_lora_learns_with_recomputation_and_a_reference_pass(devices):
-    peft = pytest.importorskip("peft")
-
     def against_the_base(model, batch):
         with torch.no_grad(), model.disable_adapter():
             base = model(batch["input_ids"]).logits

@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 import torch
+import torch._dynamo  # checkpoints import it anyway; at collection, no later gc.collect() has to walk it
 from torch import nn
 
 from pipehelper import Pipeline
