@@ -34,7 +34,8 @@ def move_own_tensors(module: nn.Module, device: torch.device | str) -> None:
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
-    return a.layout is b.layout is torch.strided and torch._C._is_alias_of(a, b)
+    dense = a.layout is b.layout is torch.strided
+    return dense and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def owns_its_memory(tensor: Tensor) -> bool:
@@ -100,7 +101,7 @@ def is_compiled_module(module: object) -> bool:
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined]
+    return torch._disable_dynamo(function)
 
 
 # Thread-local state
@@ -133,7 +134,7 @@ def modes_pushed(function_modes: list[Any], dispatch_modes: list[Any]) -> Iterat
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def is_profiling() -> bool:
@@ -160,12 +161,12 @@ def in_backward() -> bool:
 
 
 def backward_fills_every_grad() -> bool:
-    """In a backward pass: whether it is a plain `backward()`, without `inputs`, `grad()` or `create_graph`."""
+    """In a backward pass: whether it is a plain `backward()`, with no `inputs` and no `create_graph`."""
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
 
 
 def backward_retains_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -170,7 +170,7 @@ class Pipeline:
             return training.run(engine, pieces, compute_loss, weight, normalizer, scaler, replicas)[0]
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Inside this block, replicas keep their gradients to themselves. The next step outside it sums all."""
+        """In this block, replicas keep their gradients to themselves. The next step outside shares all."""
         return nullcontext() if self._replicas is None else self._replicas.no_sync()
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -252,7 +252,7 @@ def _limit_in_flight(plan: Plan, in_flight: int | Sequence[int] | None) -> Plan:
     limits = list(in_flight) if isinstance(in_flight, Iterable) else [in_flight] * len(plan.devices)
     if len(limits) != len(plan.devices) or not all(type(limit) is int and limit > 0 for limit in limits):
         raise ValueError(
-            f"in_flight must be a positive whole number, or {len(plan.devices)} of them, one for each device, "
-            f"not {in_flight!r}."
+            f"in_flight must be a positive whole number, or {len(plan.devices)} of them, one for each "
+            f"device, not {in_flight!r}."
         )
     return dataclasses.replace(plan, in_flight=tuple(limits))

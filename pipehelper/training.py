@@ -126,7 +126,8 @@ def read_loss(result: Any) -> tuple[Tensor, Any]:
     loss, extra = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(loss, Tensor):
         raise TypeError(
-            f"compute_loss must return a loss tensor or (loss, anything), but returned {type(result).__name__}."
+            "compute_loss must return a loss tensor or (loss, anything), "
+            f"but returned {type(result).__name__}."
         )
     if loss.numel() != 1:
         raise ValueError(
@@ -139,7 +140,7 @@ def read_loss(result: Any) -> tuple[Tensor, Any]:
 def _differentiable(loss: Tensor) -> Tensor:
     if not loss.requires_grad:
         raise RuntimeError(
-            "The loss does not require grad: it was detached, or every parameter that it depends on is frozen. "
+            "The loss does not require grad: it was detached, or all that it depends on is frozen. "
             "To evaluate, call forward_backward under torch.no_grad()."
         )
     return loss

@@ -112,7 +112,7 @@ class _Trial:
             return total, _take_gradients(engine.model)
 
     def _loss(self, model: nn.Module, chunk: Any) -> Tensor:
-        """The loss may reach leaves outside the model, such as a temperature. Their gradients are kept too."""
+        """The loss may reach leaves outside the model, such as a temperature. Keep their gradients too."""
         loss, _ = training.read_loss(self._compute_loss(model, chunk))
         self._set_aside(_leaves_behind(loss))
         return loss

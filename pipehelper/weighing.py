@@ -28,7 +28,8 @@ def kind_of_call(function: Callable[..., Any] | None, pieces: Cut) -> Hashable:
     bound += [*(getattr(function, "__defaults__", None) or ()), *getattr(function, "__dict__", {}).values()]
     named = named_leaves(pieces.chunks[0])
     structure = tuple((path, getattr(x, "dtype", x)) for path, x in named if isinstance(x, Tensor | bool))
-    return getattr(function, "__code__", type(function)), tuple(map(_setting, bound)), structure
+    code: Any = getattr(function, "__code__", type(function))
+    return code, tuple(map(_setting, bound)), structure
 
 
 def _setting(value: Any) -> Hashable:
@@ -52,7 +53,7 @@ def final_weights(step: Step, pieces: Cut, first: list[float]) -> list[float]:
 def check_weights(step: Step, chunks: Sequence[Chunk], weights: Sequence[float], by_default: bool) -> None:
     """Say so if the chunks' means are not over what their weights count."""
     scoring = step.survey.scoring
-    if len(chunks) < 2 or step.engine.has_warned("weights"):
+    if len(chunks) < 2 or "weights" in step.engine.notices.given:
         return
     over = scoring.means or (scoring.sums if by_default and scoring.labels is None else [])
     if scoring.opaque:
@@ -64,11 +65,11 @@ def check_weights(step: Step, chunks: Sequence[Chunk], weights: Sequence[float],
         return
     used = [weights[chunk.index] for chunk in chunks]
     if not _in_proportion(counts, used):
-        step.engine.warn_once(
+        step.engine.notices.once(
             "weights",
             f"The chunks were weighted by {_brief(used)}, but their cross-entropy scored {_brief(counts)} "
-            "targets. If the loss is a mean over those, it and its gradient are not the whole batch's, and NaN "
-            "if a chunk scores nothing. Pass weight=lambda chunk: <its number of scored targets>.",
+            "targets. If the loss is a mean over those, it and its gradient are not the whole batch's, and "
+            "NaN if a chunk scores nothing. Pass weight=lambda chunk: <its number of scored targets>.",
         )
 
 

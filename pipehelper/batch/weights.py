@@ -37,7 +37,7 @@ def holds_classes(leaf: object) -> bool:
 
 
 def find_labels(chunk: Any) -> Count | None:
-    """The count of the chunk's integer `labels`, if it has any, before it is known how the loss reads them."""
+    """The count of the chunk's integer `labels`, if any, before it is known how the loss reads them."""
     found = [path for path, leaf in named_leaves(chunk) if path and holds_classes(leaf)]
     return next((Count(path) for name in LABELS for path in found if path[-1] == name), None)
 

@@ -36,14 +36,21 @@ class BatchNormForward(Forward):
         if is_compiling() or (passage := here.passage) is None or passage.moments is None:
             return self.inner(*args, **kwargs)
         if not (norm.training and norm.track_running_stats):
-            return self.inner(*args, **kwargs)
+            return _mind_one_row(self.inner(*args, **kwargs))
         with _Divert(norm) as diverted:
             output = self.inner(*args, **kwargs)
         if not _torch.in_backward():  # a recomputation has been counted already
             passage.moments += diverted.moments
             if diverted.counted and not diverted.moments:  # it keeps its statistics in some other way
                 norm.num_batches_tracked += 1
-        return output
+        return _mind_one_row(output)
+
+
+def _mind_one_row(output: Any) -> Any:
+    """The CPU's backward kernel misreads a channels-last gradient of one row (seen in torch 2.13)."""
+    if isinstance(output, Tensor) and output.requires_grad and len(output) == 1:
+        output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+    return output
 
 
 class _Divert(TorchFunctionMode):

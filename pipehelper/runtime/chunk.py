@@ -75,12 +75,11 @@ class Chunk:
 
     def gradients_of(self, wanted: Sequence[Tensor]) -> Sequence[Tensor | None]:
         """The backward on the calling thread, without turns and without touching `.grad`."""
-        pairs = [pair for pair in zip(self.roots, self.seeds(), strict=True) if pair[1] is not None]
-        if not pairs or not wanted:
+        roots, seeds = self._seeded_roots()
+        if not roots or not wanted:
             return [None] * len(wanted)
-        roots, seeds = zip(*pairs, strict=True)
         self.passage.open_account = None
-        with self.passage.entered(glued=False), torch.autograd.set_multithreading_enabled(False):
+        with self.passage.entered(glued=False):
             return torch.autograd.grad(roots, wanted, seeds, self._step.retains_graph, allow_unused=True)
 
     def release(self) -> None:
@@ -157,11 +156,7 @@ class Chunk:
             with self._blamed(), self.passage.entered(glued=step.replays and step.wiring.moves):
                 step.ambient.settle_in()
                 self._begin_backward(-1)
-                pairs = [pair for pair in zip(self.roots, self.seeds(), strict=True) if pair[1] is not None]
-                pairs += [(marker, MARKER_GRADIENT) for marker in self._markers]
-                if pairs:
-                    _torch.backward(*zip(*pairs, strict=True), retain_graph=step.retains_graph)
-                del pairs
+                self._differentiate()
                 over = self._end_backward()
         finally:
             if self._guard is not None:
@@ -169,6 +164,19 @@ class Chunk:
         if not step.retains_graph:
             self.release()
         return over
+
+    def _differentiate(self) -> None:
+        roots, seeds = self._seeded_roots()
+        roots += self._markers
+        seeds += [MARKER_GRADIENT] * len(self._markers)
+        if roots:
+            _torch.backward(roots, seeds, self._step.retains_graph)
+
+    def _seeded_roots(self) -> tuple[list[Any], list[Tensor]]:
+        pairs = [
+            (root, seed) for root, seed in zip(self.roots, self.seeds(), strict=True) if seed is not None
+        ]
+        return [root for root, _ in pairs], [seed for _, seed in pairs]
 
     def _go_back(self, stop: int, parcels: Sequence[Parcel]) -> None:
         itinerary = self.itinerary
@@ -185,14 +193,15 @@ class Chunk:
             self._guard.hold_all()
         itinerary.begin(turn, stage)
         self.passage.device = course.devices[stage]
-        self.passage.open_account = Account(self._step.gradients, course.workers[stage], turn.kind is I)
+        defers = turn.kind is I and self._step.may_defer(stage)
+        self.passage.open_account = Account(self._step.gradients, course.workers[stage], defers)
 
     def _end_backward(self) -> list[Turn]:
         """The turns that are over: this one, and its weight turn if it put nothing off."""
         turn, account = self.itinerary.turn, self.passage.open_account
         over = [turn]
-        if account is not None and account.defers:
-            if account.seal():
+        if turn.kind is I:
+            if account is not None and account.seal():
                 self._deferred[turn.stage] = account
             else:
                 over.append(turn._replace(kind=W))

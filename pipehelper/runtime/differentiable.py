@@ -18,7 +18,8 @@ from pipehelper.runtime.step import Step
 
 def connect(step: Step) -> list[Any]:
     """The outputs of a step whose forwards have run, joined to the caller's graph. It takes over the step."""
-    outputs, results = [chunk.output for chunk in step.chunks], []
+    outputs = [chunk.output for chunk in step.chunks]
+    results: list[Tensor] = []
     for chunk in step.chunks:
         found = leaves(chunk.output, caches=True)
         tensors = {id(x): x for x in found if isinstance(x, Tensor) and x.requires_grad}.values()
@@ -113,5 +114,5 @@ def _compute(step: Step, parameters: Sequence[Tensor]) -> list[Tensor | None]:
         for_inputs += found[: len(chunk.inputs)]
         for index, gradient in enumerate(found[len(chunk.inputs) :]):
             if gradient is not None:
-                totals[index] = gradient if totals[index] is None else totals[index] + gradient
+                totals[index] = gradient if (total := totals[index]) is None else total + gradient
     return [*for_inputs, *totals]

@@ -48,7 +48,7 @@ def run_directly(wiring: Wiring, function: Callable[[Any, Any], Any], model: nn.
 
 @contextmanager
 def alone(wiring: Wiring, device: torch.device, seeded: bool) -> Iterator[Passage]:
-    """`seeded` is for checkpoints, which by themselves replay only the generators of their arguments' devices."""
+    """A passage without turns. `seeded` is for checkpoints, which replay only their arguments' generators."""
     replay = _torch.in_backward()
     passage = Passage(wiring, Shared(Loans(wiring.links, {})), device)
     with others_put_down():

@@ -11,12 +11,11 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from pipehelper import _torch, schedules
-from pipehelper._warn import warn
+from pipehelper import schedules
 from pipehelper.placement import Plan
-from pipehelper.runtime.batch_norm import mixes_rows
 from pipehelper.runtime.clock import Reading
 from pipehelper.runtime.links import Links
+from pipehelper.runtime.notices import Notices
 from pipehelper.runtime.passage import others_put_down
 from pipehelper.runtime.state import Snapshot
 from pipehelper.runtime.survey import Survey
@@ -38,17 +37,18 @@ class Engine:
         for other in list(_engines):
             if other.model in modules or model in set(other.model.modules()):
                 other.close("A newer Pipeline has taken over this one's model. Use the newer one.")
-        self.model, self.plan, self.timeout = model, plan, timeout
-        self.wiring = Wiring(model, plan, links)
+        self.model: nn.Module = model
+        self.plan: Plan = plan
+        self.timeout = timeout
+        self.wiring: Wiring = Wiring(model, plan, links)
         self.crew = Crew()
-        self.replica = 0  # so that replicas with one seed draw different numbers
+        self.replica: int = 0  # so that replicas with one seed draw different numbers
         self.worker_names = [f"worker {index} ({device})" for index, device in enumerate(plan.devices)]
         self.recordings: list[list[Reading]] = []
         self.sets_attributes = False  # some scout has seen the model do so, if only once
-        self._norms = [(name, m) for name, m in model.named_modules() if isinstance(m, _torch.BatchNorm)]
+        self.notices = Notices(model)
         self._surveys: dict[Hashable, Survey] = {}
         self._tuners: dict[Hashable, Tuner] = {}
-        self._warned: set[Hashable] = set()
         self._closed: str | None = None
         self._lock, self._process = threading.RLock(), os.getpid()
         weakref.finalize(self, self.crew.close)  # also runs at exit
@@ -131,40 +131,3 @@ class Engine:
             recording += readings
         if kind in self._tuners and self._tuners[kind].is_measuring:
             self._tuners[kind].learn(readings)
-
-    # Warnings
-
-    def has_warned(self, topic: Hashable) -> bool:
-        return topic in self._warned
-
-    def warn_once(self, topic: Hashable, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(message)
-
-    def warn_of_coupled_rows(self, survey: Survey) -> None:
-        """Where rows affect each other, a step in chunks is not the whole batch's."""
-        if (name := next((name for name, norm in self._norms if mixes_rows(norm)), None)) is not None:
-            self.warn_once(
-                "BatchNorm",
-                f"BatchNorm ({name}) normalises each chunk by itself while training, so outputs and gradients "
-                "are those of a loop over the chunks, not of the whole batch. "
-                "Use fewer chunks, GroupNorm, or eval mode for these modules.",
-            )
-        if survey.auxiliary_loss is not None:
-            self.warn_once(
-                "auxiliary loss",
-                f"The model's {survey.auxiliary_loss} is computed for each chunk by itself. A loss over the "
-                "whole batch, such as experts' load balance, does not add up from its chunks: the gradient is "
-                "that of a loop over the chunks.",
-            )
-
-    def warn_of_state(self, names: Sequence[str], overlapped: bool) -> None:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        late = " It first did so in this step, while chunks overlapped: this step may be wrong." * overlapped
-        self.warn_once(
-            ("state", names[0]),
-            f"The model changes {', '.join(names[:3])}{more} during a call, and overlapping chunks would share "
-            f"that, so they now run one at a time.{late} To overlap them, pass such values as arguments and "
-            "results.",
-        )

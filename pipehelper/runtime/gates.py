@@ -66,6 +66,7 @@ class Gate(Door):
         super().__init__(module, wiring, device)
         self.name, self.stages = name, stages
         self.after = f"after {name}"
+        self.opens: tuple[str, int] | None = None  # called next after that layer, it begins this stage
         self.recomputed = False
         self.compiled = _torch.is_compiled(self.replaced)
         # Learnt from its calls; None until then.

@@ -76,7 +76,7 @@ GLUE = _Glue()
 
 
 class Switched:
-    """A block with the mode on or off. Beneath a mode that the model entered it stays on: slower, but right."""
+    """A block with the mode on or off. Beneath the model's own mode it stays on: slower, but right."""
 
     __slots__ = ("_on", "_was_on")
 
@@ -146,7 +146,7 @@ def _gather(
 
 
 def _meeting_place(passage: Passage, operands: Sequence[Tensor]) -> torch.device:
-    """The device whose turn it is. Indices go to their table, and where nobody takes turns, all go to a weight."""
+    """The device whose turn it is. Indices go to their table; without turns, all goes to the weight."""
     held = passage.device
     if passage.itinerary is not None and any(
         tensor.device == held and tensor.is_floating_point() for tensor in operands
@@ -173,8 +173,8 @@ def _to(passage: Passage, porter: Porter, args: Any, kwargs: dict[str, Any]) -> 
     tensor = args[0]
     where = kwargs.get("device", args[1] if len(args) > 1 else None)
     where = where.device if isinstance(where, Tensor) else where
-    is_ours = isinstance(where, torch.device) and where in passage.wiring.devices
-    if is_ours and not (tensor.is_meta or _torch.in_transform()):
+    is_real = not (tensor.is_meta or _torch.in_transform())
+    if isinstance(where, torch.device) and where in passage.wiring.devices and is_real:
         tensor = porter.fetch(tensor, where)
     return tensor.to(*args[1:], **kwargs)
 

@@ -77,8 +77,8 @@ class LinearForward(Forward):
                     bias = loans.borrow(bias, device, dtype if cast else None)
                 if fused:
                     return _linear(x, weight, bias, loans, dtype, self.transposed)
-                weight = loans.borrow(weight, device, dtype)
-                return functional.linear(x, weight.t() if self.transposed else weight, bias)
+                value = loans.borrow(weight, device, dtype)
+                return functional.linear(x, value.t() if self.transposed else value, bias)
         return self.inner(x)
 
 

@@ -36,7 +36,7 @@ class Link:
         self._streams = [stream for stream in (self._outgoing, self._incoming) if stream is not None]
 
     def start(self, tensors: Sequence[Tensor], ready: torch.Event | None) -> tuple[list[Tensor], torch.Event]:
-        """Queue copies behind `ready`, or else behind all the source has queued. The event is their arrival."""
+        """Queue copies behind `ready`, or else behind the source's work. The event is their arrival."""
         if self._outgoing is not None:
             self._outgoing.wait_event(ready or torch.accelerator.current_stream(self.source).record_event())
         with _current(self._streams), _counting_versions():

@@ -55,6 +55,7 @@ class Passage:
         self.inputs_to_check: list[tuple[Gate, Tensor, int | None]] = []
         self.hooks: object = None  # the saved-tensor hooks that we expect; any others are a checkpoint's
         self._glued = False
+        self._last_layer: str | None = None
         self._visits: dict[Gate, int] = {}
         self._checkpointed: dict[Gate, list[Call]] = {}
 
@@ -88,6 +89,8 @@ class Passage:
         if dice is not None:
             dice.end()
         if not gate.stages:
+            if gate.opens is not None and gate.opens[0] == self._last_layer:
+                self._open(gate.opens[1])
             output = self._run(gate, args, kwargs)
         elif self._glued:
             with glue.Switched(False):
@@ -98,7 +101,17 @@ class Passage:
             dice.begin(gate.after)
         return output
 
+    def _open(self, stage: int) -> None:
+        """Begin a stage at an outer module, such as a downsampler, whose weights would else be borrowed."""
+        self.device = self.wiring.stage_devices[stage]
+        if self.itinerary is not None:
+            if self.watch is not None:
+                self.watch.look(everywhere=True)
+            with glue.Switched(False):
+                self.itinerary.reach(stage)
+
     def _cross(self, gate: Gate, args: Any, kwargs: Any) -> Any:
+        self._last_layer = gate.name
         stage = gate.stages[0] if len(gate.stages) == 1 else self._next_place(gate)
         self.device, itinerary = self.wiring.stage_devices[stage], self.itinerary
         if self.watch is not None and itinerary is not None:
@@ -114,6 +127,8 @@ class Passage:
         if itinerary is not None:
             itinerary.reach(stage, delivery.parcels)
         output = self._run(gate, *delivery.receive())
+        if len(gate.stages) > 1 and gate in self._checkpointed:
+            self._checkpointed[gate][-1].source = _source(args)
         delivery.hand_back()
         return output
 
@@ -180,30 +195,35 @@ class Passage:
 
     def _replay(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         """The model's own checkpoint runs a gate again. The backward pass takes the turns, not the gate."""
-        call = self._find_call(gate)
+        call = self._find_call(gate, _source(args))
         dice = None if call.seed is None or self.dice is None else self.dice.fork(call.seed)
         with self._off_the_record(dice), call.rewound():
+            if gate.stages or gate in self._checkpointed:
+                self.device = call.device
             if not gate.stages:
                 output = self._run(gate, args, kwargs, replay=True)
             else:
-                self.device = call.device
                 with glue.Switched(False):
-                    delivery = self.porter and self.porter.send((args, kwargs), self.device, at_gate=True)
-                    output = self._run(
-                        gate, *(delivery.receive() if delivery else (args, kwargs)), replay=True
-                    )
-                    if delivery:
-                        delivery.hand_back()
+                    output = self._replay_layer(gate, args, kwargs)
         if dice is not None:
             dice.leave_seeded()
         return output
 
-    def _find_call(self, gate: Gate) -> Call:
-        """The call that is being replayed: the one that the restored seed points to, or else the latest."""
+    def _replay_layer(self, gate: Gate, args: Any, kwargs: Any) -> Any:
+        if self.porter is None:
+            return self._run(gate, args, kwargs, replay=True)
+        delivery = self.porter.send((args, kwargs), self.device, at_gate=True)
+        args, kwargs = delivery.receive()
+        output = self._run(gate, args, kwargs, replay=True)
+        delivery.hand_back()
+        return output
+
+    def _find_call(self, gate: Gate, source: torch.device | None) -> Call:
+        """The call being replayed: the one that the restored seed points to, or else the latest like it."""
         seed, calls = randomness.replayed_seed(), self._checkpointed.get(gate)
         if not calls:  # a direct call's passage ended with its forward
             return Call(gate, gate.device, seed)
-        call = next((call for call in calls if seed is not None and call.seed == seed), calls[-1])
+        call = max(reversed(calls), key=lambda c: (seed is not None and c.seed == seed, c.source == source))
         calls.remove(call)
         calls.insert(0, call)  # kept for a second backward pass
         return call
@@ -251,6 +271,10 @@ class Passage:
         self.inputs_to_check.clear()
         self._checkpointed.clear()
         self.itinerary = self.scout = self.watch = self.open_account = None
+
+
+def _source(args: Any) -> torch.device | None:
+    return next((arg.device for arg in args if isinstance(arg, Tensor)), None)
 
 
 def others_put_down() -> AbstractContextManager[None]:

@@ -19,13 +19,17 @@ if TYPE_CHECKING:
     from pipehelper.runtime.passage import Passage
 
 
+_SMALL = 1 << 18
+
+
 class Call:
     """The circumstances of one call of a gate, kept for its replay by our checkpoint or the model's."""
 
     def __init__(self, gate: Gate, device: torch.device, seed: int | None) -> None:
         self.gate, self.device, self.seed = gate, device, seed
+        self.source: torch.device | None = None  # of its input, if the layer has places in several stages
         modules = list(gate.module.modules())
-        self._attributes = [(vars(module), dict(vars(module))) for module in modules]
+        self._attributes = [(vars(module), _copy(vars(module))) for module in modules]
         self._buffers = [
             (module, name, buffer, _torch.version(buffer), buffer.detach().clone())
             for module in modules
@@ -34,12 +38,11 @@ class Call:
         ]
 
     def returned(self) -> None:
-        """Keep only the buffers that the call has changed."""
+        """Let go of large buffers that the call has left alone, such as masks."""
         self._buffers = [
             (module, name, buffer, version, value)
             for module, name, buffer, version, value in self._buffers
-            # The normalisation kernels write their statistics without counting it.
-            if isinstance(module, _torch.NormBase)
+            if buffer.numel() <= _SMALL  # statistics are often written in ways that no version counts
             or getattr(module, name) is not buffer
             or _torch.version(buffer) != version
         ]
@@ -50,7 +53,7 @@ class Call:
         present = [(attributes, dict(attributes)) for attributes, _ in self._attributes]
         buffers = [(module, name, getattr(module, name)) for module, name, *_ in self._buffers]
         try:
-            _restore(self._attributes)
+            _restore([(attributes, _copy(values)) for attributes, values in self._attributes])
             for module, name, _, _, value in self._buffers:
                 _torch.own_buffers(module)[name] = value.clone()
             yield
@@ -107,6 +110,13 @@ def learn_which_inputs_are_lost(inputs: list[tuple[Gate, Tensor, int | None]]) -
     for gate, tensor, version in inputs:
         gate.loses_inputs = bool(gate.loses_inputs) or _torch.version(tensor) != version
     inputs.clear()
+
+
+def _copy(attributes: dict[str, Any]) -> dict[str, Any]:
+    copied = dict(attributes)
+    if torch.Generator in map(type, attributes.values()):
+        copied |= {name: x.clone_state() for name, x in attributes.items() if type(x) is torch.Generator}
+    return copied
 
 
 def _restore(saved: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:

@@ -73,8 +73,8 @@ class Snapshot:
         buffers = buffers if with_buffers else {}
         for table in (*members, buffers):
             self._watch(name, table)
-        for table in hooks:
-            self._watch(_join(name, "hooks"), table)
+        for registered in hooks:
+            self._watch(_join(name, "hooks"), registered)
         self._tensors += [(_join(name, key), buffer) for key, buffer in buffers.items() if buffer is not None]
 
     def _add(self, name: str, value: Any, depth: int) -> None:

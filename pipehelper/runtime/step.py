@@ -27,6 +27,7 @@ from pipehelper.schedules import Schedule, Turn
 
 if TYPE_CHECKING:
     from pipehelper.runtime.engine import Engine
+    from pipehelper.runtime.wiring import Wiring
 
 _ALONE = Schedule((0,), 1, ((Turn(0, F, 0),),))
 
@@ -46,11 +47,12 @@ class Step:
         kind: Hashable,
         weighs: bool,
     ) -> None:
-        self.engine, self.wiring, self.call, self.weighs = engine, engine.wiring, call, weighs
+        self.engine, self.call, self.weighs = engine, call, weighs
+        self.wiring: Wiring = engine.wiring
         self.retains_graph = False
         self.on_worker_done: Callable[[int], None] | None = None  # called in a last turn of each worker
         self.ambient = ambient = Ambient(engine.plan.devices)
-        self.is_cut = len(batches) > 1
+        self.is_cut: bool = len(batches) > 1
         self._kind = kind, engine.model.training, ambient.grad
         self.study = Study(engine, self._kind, batches)
         self.survey = self.study.survey
@@ -61,12 +63,11 @@ class Step:
         fuses = ambient.grad and self.is_cut
         self._fused = worth_fusing(self.wiring.linear_weights(), engine.plan.schedule) if fuses else {}
         casts, loans = bool(ambient.autocast), Loans(self.wiring.links, self.ready)
-        self.shared = Shared(loans, self._fused, casts, casts or bool(self._fused))
+        self.shared: Shared = Shared(loans, self._fused, casts, casts or bool(self._fused))
 
         workers = [stage.worker for stage in engine.plan.stages]
-        self.course = course = Course(
-            self._turnstile(_ALONE, 1), workers, self.wiring.stage_devices, ambient.grad
-        )
+        course = Course(self._turnstile(_ALONE, 1), workers, self.wiring.stage_devices, ambient.grad)
+        self.course: Course = course
         if engine.wants_readings(self._kind, trains=weighs and fuses) or _torch.is_profiling():
             course.clock = Clock(engine.plan.devices, lambda errand: course.turnstile.ask_caller(errand))
         self.chunks = [Chunk(self, index, batch) for index, batch in enumerate(batches)]
@@ -87,6 +88,12 @@ class Step:
     def contends_for_generators(self) -> bool:
         """A checkpoint sets the generators without asking, so chunks that use them must not run beside it."""
         return self.replays and (bool(self.engine.plan.recomputed) or any(self.survey.draws.values()))
+
+    def may_defer(self, stage: int) -> bool:
+        """Deferring keeps the activations that recomputing was meant to drop, so it must be asked for."""
+        plan = self.engine.plan
+        saves_memory = self.replays or not plan.recomputed.isdisjoint(plan.stages[stage].layers)
+        return plan.schedule != "auto" or not saves_memory
 
     def scout(self, chunk: Chunk) -> None:
         """Run `chunk`'s forward alone, and learn from it."""
@@ -159,7 +166,7 @@ class Step:
     def _jobs(
         self, schedule: Schedule, chunks: Sequence[Chunk], forward: bool, backward: bool
     ) -> tuple[dict[Turn, Job], list[Turn]]:
-        """The jobs that can be named ahead, by first turn, and the turns of `schedule` that nobody will take."""
+        """The jobs that can be named ahead, by first turn, and the turns that nobody will take."""
         course, path = self.course, self.survey.path
         deferred = [turn for order in schedule.orders for turn in order if turn.kind is W]
         course.path, course.has_backward_turns = path, backward

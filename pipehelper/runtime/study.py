@@ -59,9 +59,9 @@ class Study:
         if survey.stateful or not (survey.scoring.undecided or (self.watch is not None and not several)):
             engine.remember(self._kind, survey)
         if changed:
-            engine.warn_of_state(changed, overlapped)
+            engine.notices.state(changed, overlapped)
         if several:
-            engine.warn_of_coupled_rows(survey)
+            engine.notices.coupled_rows(survey)
 
     def _new_watch(self, overlapping: bool = False) -> Watch:
         layers = [

@@ -91,7 +91,7 @@ class TargetTracer:
     def _explain(
         self, target: Tensor, path: Path | None, ignored: int, loosely: bool = False
     ) -> Count | None:
-        """The count by which `target` is the leaf at `path`. `loosely` allows it to be reordered or packed."""
+        """The count by which `target` is the leaf at `path`. `loosely` allows any order and packing."""
         if path is None or path not in self._leaves:
             return None
         leaf, target = self._leaves[path].cpu().long(), target.cpu().long().flatten()

@@ -86,9 +86,15 @@ class Wiring:
                 # A layer's companion may be called before it, and a stage that is all head needs a way in.
                 if name in stage.layers or name in in_step or not stage.layers:
                     stages.append(index)
+        opens = {
+            name: (before.layers[-1], index)
+            for index, (before, stage) in enumerate(pairwise(plan.stages), 1)
+            for name in stage.others
+            if before.layers
+        }
         for module, (name, device, stages) in places.items():
             gate = Gate(module, self, device, name, tuple(stages[:1] if len(set(stages)) == 1 else stages))
-            gate.recomputed = name in plan.recomputed
+            gate.opens, gate.recomputed = opens.get(name), name in plan.recomputed
             gate.has_uncast_weights = any(map(_has_uncast_weights, module.modules()))
         self.notice_compiled_layers()
 

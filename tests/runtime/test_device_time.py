@@ -1,4 +1,4 @@
-"""What GPUs would make of a step: the virtual devices' log, replayed with modelled times and CUDA's fences."""
+"""What GPUs would make of a step: its log, replayed with modelled times and CUDA's fences."""
 
 import pytest
 import torch

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+from collections import Counter
 
 import pytest
 import torch
@@ -45,16 +46,16 @@ def test_a_long_run_of_changing_shapes_stays_flat(virtual, accelerators):
     def after(steps):
         for rows, length in itertools.islice(shapes, steps):
             pipe.forward_backward(support.tokens(rows, length), lambda m, b: support.language_loss(m, b))
-        return [torch.accelerator.memory_allocated(index) for index in range(2)], len(gc.get_objects())
+        return [torch.accelerator.memory_allocated(index) for index in range(2)], Counter(
+            map(type, gc.get_objects())
+        )
 
-    after(25)
-    gc.collect()
     gc.disable()
     try:
-        (memory, objects), threads = after(25), worker_threads()
+        (memory, objects), threads = after(100), worker_threads()
         later_memory, later_objects = after(100)
     finally:
         gc.enable()
     assert later_memory == memory
-    assert later_objects - objects < 100
+    assert (later_objects - objects).total() < 100, later_objects - objects
     assert len(worker_threads() - threads) <= 1

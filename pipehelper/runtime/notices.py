@@ -1,0 +1,60 @@
+"""The warnings of one pipeline, each given once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from torch import nn
+
+from pipehelper import _torch
+from pipehelper._warn import warn
+from pipehelper.runtime.batch_norm import mixes_rows
+from pipehelper.runtime.survey import Survey
+
+_EXPERT_CAPACITY = frozenset({"expert_capacity", "capacity_factor"})  # as routers that drop tokens call it
+
+
+class Notices:
+    def __init__(self, model: nn.Module) -> None:
+        self.given: set[Hashable] = set()
+        self._norms = [(name, m) for name, m in model.named_modules() if isinstance(m, _torch.BatchNorm)]
+        self._routers = [name for name, m in model.named_modules() if _EXPERT_CAPACITY & vars(m).keys()]
+
+    def once(self, topic: Hashable, message: str) -> None:
+        if topic not in self.given:
+            self.given.add(topic)
+            warn(message)
+
+    def coupled_rows(self, survey: Survey) -> None:
+        """Where rows affect each other, a step in chunks is not the whole batch's."""
+        if (name := next((name for name, norm in self._norms if mixes_rows(norm)), None)) is not None:
+            self.once(
+                "BatchNorm",
+                f"BatchNorm ({name}) normalises each chunk by itself while training, so outputs and "
+                "gradients are those of a loop over the chunks, not of the whole batch. Use fewer chunks, "
+                "GroupNorm, or eval mode for these modules.",
+            )
+        if self._routers:
+            self.once(
+                "expert capacity",
+                f"{self._routers[0]} limits how many tokens an expert takes. If it counts them across rows, "
+                "each chunk has a limit of its own, and drops other tokens than the whole batch would. "
+                "pipe.verify(batch) tells whether that is so.",
+            )
+        if survey.auxiliary_loss is not None:
+            self.once(
+                "auxiliary loss",
+                f"The model's {survey.auxiliary_loss} is computed for each chunk by itself. A loss over the "
+                "whole batch, such as experts' load balance, does not add up from its chunks: the gradient "
+                "is that of a loop over the chunks.",
+            )
+
+    def state(self, names: Sequence[str], overlapped: bool) -> None:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        late = " It first did so in this step, while chunks overlapped: this step may be wrong." * overlapped
+        self.once(
+            ("state", names[0]),
+            f"The model changes {', '.join(names[:3])}{more} during a call, and overlapping chunks would "
+            f"share that, so they now run one at a time.{late} To overlap them, pass such values as "
+            "arguments and results.",
+        )
