@@ -373,8 +373,8 @@ def test_a_model_that_checkpoints_only_long_inputs(devices, reentrant):
 def test_the_placed_model_may_be_called_without_the_pipeline(devices, how):
     def gradients_with(wrap, recompute):
         torch.manual_seed(0)
-        model = pipeline(across_stages(wrap), devices[:2], recompute=recompute).model
-        squared_error(model, pairs()).backward()
+        model = pipeline(around_each_layer(wrap), devices[:2], recompute=recompute).model
+        squared_error(model, (torch.randn(9, WIDTH, requires_grad=True), torch.randn(9, WIDTH))).backward()
         return gradients(model)
 
     plain, own = (lambda function, x: function(x)), partial(checkpoint, use_reentrant=how == "reentrant")
