@@ -28,8 +28,9 @@ WIDTHS = {
     r"(\w+_)?(head_?dim|head_size|d_head)|d_kv|dim_head|kv_channels|query_pre_attn_scalar": HEAD,
     r".*(key_value|kv|key)_heads": HEADS // 2,
     r".*heads|n_head": HEADS,
-    r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|dff|dim_ff|d_inner|mlp_dim|feed_forward_size": WIDTH,
-    r".*(hidden_size|embed_dim|embedding_size|embedding_dim|_proj_dim).*|d_model|n_embd|(emb_|hidden_)?dim": WIDTH,
+    r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|dff|dim_ff|d_inner|mlp_dim": WIDTH,
+    r"feed_forward_size|d_model|n_embd|(emb_|hidden_)?dim": WIDTH,
+    r".*(hidden_size|embed_dim|embedding_size|embedding_dim|_proj_dim).*": WIDTH,
     r"d_latents|mamba_d_ssm|lru_width|projection_(dim|size)|pooler_output_size|prediction_head_size": WIDTH,
     r".*_rank|.*d_state|.*state_size|num_latents": HEAD,
 }

@@ -168,8 +168,8 @@ def test_unet_with_long_skips_trains_like_the_whole_batch(devices):
         UNet(), devices, batch, lambda model, b: functional.cross_entropy(model(b["images"]), b["labels"])
     )
     assert_uses_every_device(pipe)
-    assert "down.0" in pipe.plan.stages[0].layers
-    assert "up.3" in pipe.plan.stages[-1].layers
+    stage_of = {layer: index for index, stage in enumerate(pipe.plan.stages) for layer in stage.layers}
+    assert stage_of["up.3"] - stage_of["down.0"] > 1
 
 
 def translation_error(model, batch):
