@@ -35,7 +35,8 @@ class Model(NamedTuple):
         return 12 * self.layers * self.width**2
 
 
-MODELS = (Model("13B", 64, 4096), Model("103B", 128, 8192))
+SMALL, LARGE = Model("13B", 64, 4096), Model("103B", 128, 8192)
+CASES = ((SMALL, 400), (SMALL, 25), (LARGE, 400))  # each with a machine's network, in Gbit/s
 
 
 class Outcome(NamedTuple):
@@ -85,15 +86,10 @@ def table(model: Model, network: float) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--gbits", type=int, nargs="+", default=[400, 25], help="each machine's network")
-    speeds = parser.parse_args().gbits
-    if min(speeds) <= 0:
-        parser.error("a network's speed must be positive")
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
     print("Simulated: the share of a step in which devices compute, and what the busiest machine sends.")
-    for model in MODELS:
-        for gbits in speeds:
-            print(f"\n{model.name} parameters, {gbits} Gbit/s\n\n{table(model, gbits * 1e9 / 8)}")
+    for model, gbits in CASES:
+        print(f"\n{model.name} parameters, {gbits} Gbit/s\n\n{table(model, gbits * 1e9 / 8)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def run_five_steps(group, way, path, stroke=None):
             began = time.monotonic()
             with pytest.raises(RuntimeError) as caught:
                 backward(batch_of(step))
-            assert time.monotonic() - began < 3 * TIMEOUT
+            assert time.monotonic() - began < 2 * TIMEOUT
             assert "from the last checkpoint" in " ".join(caught.value.__notes__)
             with pytest.raises(RuntimeError, match="Start them all again"):
                 backward(batch_of(step))

@@ -1,5 +1,6 @@
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from pipehelper import Chunks
-from pipehelper.integrations.distributed import Stages
+from pipehelper.integrations.distributed import Stages, load, save
+from pipehelper.integrations.distributed.program import Program
 from tests.distributed.ranks import gathered, on_ranks
 from tests.support import LanguageModel, language_loss, mlp, pairs, squared_error, tokens
 
@@ -204,6 +206,41 @@ def test_batch_norm_is_that_of_a_loop_over_the_chunks(group):
 
 
 @on_ranks(2)
+def test_recomputing_repeats_dropout_and_changes_no_gradient(group):
+    batch, models, runs = pairs(), [], []
+    for recompute in (False, True):
+        torch.manual_seed(1)
+        models.append(nn.Sequential(*(nn.Sequential(nn.ELU(True), nn.Dropout(), mlp(1)) for _ in range(2))))
+        models[-1][0].pop(0)
+        stages, _ = split(models[-1], batch, squared_error, group, balance=[1, 1], recompute=recompute)
+        with mock.patch.object(Program, "_call", autospec=True, side_effect=Program._call) as call:
+            stages.forward_backward(batch)
+        runs.append(call.call_count)
+    assert runs == [3, 6]
+    assert_own_gradients(*models)
+    with pytest.raises(ValueError, match="twice under recompute"):
+        split(mlp(1).append(nn.BatchNorm1d(8)), batch, squared_error, group, balance=[1, 1], recompute=True)
+
+
+class Counting(nn.Linear):
+    def __init__(self, calls):
+        super().__init__(8, 8)
+        self.calls = calls
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return super().forward(x)
+
+
+@on_ranks(1)
+def test_state_that_a_trace_would_freeze_is_named(group):
+    with pytest.raises(ValueError, match=r"because of 1\.calls: it is assigned to"):
+        split(mlp(1).append(Counting(nn.Buffer(torch.zeros(())))), pairs(), squared_error, group, balance=[2])
+    with pytest.warns(UserWarning, match=r"changes 1\.calls .* will keep 0"):
+        split(mlp(1).append(Counting(0)), pairs(), squared_error, group, balance=[2])
+
+
+@on_ranks(2)
 def test_autocast_and_an_overflow_in_one_stage(group):
     stages, reference = split(mlp(2), batch := pairs(), squared_error, group)
     optimizer, scaler = torch.optim.SGD(stages.model.parameters(), 1.0), torch.amp.GradScaler("cpu", 8)
@@ -335,3 +372,16 @@ def test_bad_input_is_refused_on_every_rank(group):
 def test_stages_need_torch_distributed():
     with pytest.raises(ValueError, match="torchrun"):
         Stages(mlp(), pairs(), squared_error)
+
+
+@on_ranks(2)
+def test_a_meta_transformer_gets_weights_that_a_plain_model_can_load(group, tmp_path):
+    from tests.distributed import models
+
+    with torch.device("meta"):
+        model = models.build("llama")
+    stages, _ = split(model, batch := models.padded(3), None, group, balance=[2, 1])
+    save(tmp_path, model=stages)
+    load(tmp_path, model=(plain := models.build("llama")))
+    assert 0.15 < plain.lm_head.weight.std() < 0.25
+    assert_step(stages, plain, batch, lambda model, batch: model(**batch).loss)

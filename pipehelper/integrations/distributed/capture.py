@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from pipehelper import _torch
+from pipehelper._warn import warn
 from pipehelper.batch import leaves, map_tensors
 from pipehelper.placement import measuring
 from pipehelper.placement.measure import ghost_of
@@ -74,18 +76,18 @@ def capture(model: nn.Module, chunk: Any, compute_loss: ComputeLoss, device: tor
     try:
         with measuring(), _torch.quiet_fake_tensors():
             program = torch.export.export(loss, inputs, strict=False)
+    except _Untraceable as error:
+        raise cannot_split(error.part or _culprit(ghost, error), str(error)) from None
     except Exception as error:
-        frames = list(traceback.walk_tb(error.__traceback__))
-        if not _torch.is_tracing_error(error) and not isinstance(error, _Untraceable):
-            error.add_note(f"pipehelper: raised while tracing {_culprit(ghost, frames)} with torch.export")
+        if not _torch.is_tracing_error(error):
+            error.add_note(f"pipehelper: raised while tracing {_culprit(ghost, error)} with torch.export")
             raise
-        reason = (
-            str(error)
-            if isinstance(error, _Untraceable)
-            else "torch.export cannot trace it, as when it branches on the values of a tensor "
-            f"({type(error).__name__}: {str(error).strip().splitlines()[0]})."
-        )
-        raise cannot_split(_culprit(ghost, frames), reason) from error
+        headline = str(error).strip().partition("\n")[0]
+        raise cannot_split(
+            _culprit(ghost, error),
+            "torch.export cannot trace it, as when it branches on the values of a tensor "
+            f"({type(error).__name__}: {headline}).",
+        ) from error
 
     named = dict(tensors_of(model, _ROOT))
     attributes = {  # the model's own, not their copies, so that later writes to them count
@@ -122,13 +124,34 @@ class _Loss(nn.Module):
         self._compute = compute  # a closure, or export would take the chunk's tensors for constants
 
     def forward(self, *tensors: Tensor) -> Tensor:
+        model = self.get_submodule(_ROOT)
+        before = _state(model)
         with _BackwardWatch():
-            loss, _ = read_loss(self._compute(self.get_submodule(_ROOT), iter(tensors)))
+            loss, _ = read_loss(self._compute(model, iter(tensors)))
+        for name, value in _state(model).items():
+            if isinstance(value, Tensor) and value is not before.get(name):
+                raise _Untraceable(
+                    "it is assigned to, which a trace would drop. Update it in place, as with copy_.", name
+                )
+            if not isinstance(value, Tensor) and value != before.get(name, value):
+                warn(f"The model changes {name} when it is called, but its trace will keep {before[name]}.")
         return loss.reshape(())
 
 
+def _state(model: nn.Module) -> dict[str, Any]:
+    """What may carry over from one call to the next: buffers that are no caches, and counters."""
+    state: dict[str, Any] = {}
+    for path, module in model.named_modules():
+        own = {n: b for n, b in _torch.own_buffers(module).items() if _torch.is_persistent(module, n)}
+        numbers = {n: v for n, v in vars(module).items() if type(v) in (int, float) and not math.isnan(v)}
+        state |= {f"{path}.{name}".lstrip("."): value for name, value in (own | numbers).items()}
+    return state
+
+
 class _Untraceable(Exception):
-    pass
+    def __init__(self, reason: str, part: str | None = None) -> None:
+        super().__init__(reason)
+        self.part = part
 
 
 class _BackwardWatch(TorchFunctionMode):
@@ -145,11 +168,11 @@ class _BackwardWatch(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _culprit(model: nn.Module, frames: Sequence[tuple[Any, int]]) -> str:
+def _culprit(model: nn.Module, error: Exception) -> str:
     """The innermost module on the stack, and the innermost line that is not torch's or ours."""
     names = {id(module): name for name, module in model.named_modules()}
     part, place = "compute_loss", ""
-    for frame, line in frames:
+    for frame, line in traceback.walk_tb(error.__traceback__):
         if id(module := frame.f_locals.get("self")) in names:
             part = f"{names[id(module)] or 'its forward'} ({type(module).__name__})"
         package = frame.f_globals.get("__name__", "").partition(".")[0]

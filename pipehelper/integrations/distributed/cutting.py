@@ -64,6 +64,8 @@ def cut_graph(capture: Capture, plan: Plan) -> list[Piece]:
         result = graph.output_node().all_input_nodes
         pieces.append(Piece(pieces[-1].sent if pieces else [], list(local), body, sent or result))
     _check_writes(capture, pieces)
+    if plan.recomputed:
+        _check_repeatable(pieces)
     return pieces
 
 
@@ -132,3 +134,13 @@ def _check_writes(capture: Capture, pieces: list[Piece]) -> None:
                         f"{node.target} writes in place to a tensor that another stage holds too, or has "
                         "made a view of. Use the operation's result instead, or choose another balance.",
                     )
+
+
+def _check_repeatable(pieces: list[Piece]) -> None:
+    for piece in pieces:
+        lasting = set(map(memory_of, piece.local))
+        if (node := next((node for node in piece.body if written_by(node) & lasting), None)) is not None:
+            raise ValueError(
+                f"{part_of(node)} updates a buffer or the batch in place, and would do so twice under "
+                "recompute=True. Leave that out."
+            )

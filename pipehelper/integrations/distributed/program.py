@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.checkpoint import checkpoint
 
 from pipehelper._warn import warn
 from pipehelper.batch.weights import find_labels
@@ -36,6 +38,7 @@ class Program:
         self._function = extract(capture.module, [*piece.received, *piece.local], piece.body, piece.sent)
         self._differentiable = needing_gradients(capture)
         self._written = set().union(*map(written_by, piece.body))
+        self._recomputes = bool(plan.recomputed)
         self._losses = classification_losses(capture)
         self._targets = find_targets(capture, self._losses[0]) if self._losses else None
 
@@ -102,15 +105,17 @@ class Program:
 
     def _forward(self, received: Sequence[Tensor], chunk: Any) -> tuple[Tensor, ...]:
         piece = self._piece
-        received = [
-            tensor.clone() if memory_of(node) in self._written else tensor  # a leaf may not be written to
-            for node, tensor in zip(piece.received, received, strict=True)
-        ]
-        sent = self._function(*received, *self._values(piece.local, chunk))
+        inputs = *received, *self._values(piece.local, chunk)
+        recomputes = self._recomputes and torch.is_grad_enabled()
+        sent = checkpoint(self._call, *inputs, use_reentrant=False) if recomputes else self._call(*inputs)
         return tuple(
             (tensor if node in self._differentiable else tensor.detach()).to(self._device).contiguous()
             for node, tensor in zip(piece.sent, sent, strict=True)
         )
+
+    def _call(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        written = [memory_of(node) in self._written for node in self._piece.received]  # leaves may not be
+        return self._function(*(x.clone() if copied else x for x, copied in zip_longest(inputs, written)))
 
     def _values(self, nodes: Sequence[fx.Node], chunk: Any) -> list[Tensor]:
         capture = self._capture

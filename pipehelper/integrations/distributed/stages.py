@@ -52,6 +52,7 @@ class Stages:
         schedule: `"1f1b"` or `"gpipe"`.
         balance: The number of layers on each rank. By default, the cut whose slowest stage is fastest.
         layers: The list or lists of layers, as modules or by name. By default they are found.
+        recompute: Whether each stage runs again in the backward pass, instead of keeping its activations.
         memory: What each rank may use, in bytes or as in `"24GiB"`. By default there is no limit.
         process_group: The ranks, in the order of their stages. By default all.
         replica_group: The ranks that run this same stage in other replicas, each replica on its own part of
@@ -78,6 +79,7 @@ class Stages:
         schedule: str = "1f1b",
         balance: Sequence[int] | None = None,
         layers: Any = None,
+        recompute: bool = False,
         memory: float | str | Sequence[float | str] | None = None,
         process_group: dist.ProcessGroup | None = None,
         replica_group: dist.ProcessGroup | None = None,
@@ -89,6 +91,8 @@ class Stages:
             _check_crossing(group, replica_group)
         check_name(schedule, ("1f1b", "gpipe"))
         check_step_arguments(compute_loss, None, None, None)
+        if not isinstance(recompute, bool):
+            raise ValueError(f"recompute must be True or False, for whole stages, not {recompute!r}.")
         self.model, self.device = model, _resolve(device)
         self._compute_loss = compute_loss or default_loss
         self._main_input = getattr(model, "main_input_name", None)
@@ -110,6 +114,7 @@ class Stages:
             chunks=self._chunks,
             balance=balance,
             layers=layers,
+            recompute=recompute,
             memory=memory,
             example=example if needs_measuring else None,
             compute_loss=compute_loss if needs_measuring else None,
