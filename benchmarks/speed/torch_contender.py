@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from benchmarks.speed import machine
 from benchmarks.speed.contenders import Contender, DoesNotApply
+from benchmarks.speed.pieces import State
 from benchmarks.speed.processes import Processes
 from benchmarks.speed.timing import alternate
 from benchmarks.speed.torch_rank import Rank, Setup
@@ -141,7 +142,8 @@ def _piece_seconds(workload: Workload, device: torch.device) -> tuple[list[float
 
     with torch.set_grad_enabled(workload.trains):
         for counts in (False, True, True, True):  # the first pass creates the gradients
-            inputs, state = dict(chunk), ()
+            inputs = dict(chunk)
+            state: State = ()
             for index, piece in enumerate(pieces):
                 leaves = [x.detach().requires_grad_(x.requires_grad) for x in state]
                 state = timed(forward if counts else forward[:], index, piece.run, inputs, *leaves)

@@ -84,7 +84,7 @@ class Rank:
                 1
             )  # on the host: no wait to read it
         self.shares = workload.shares(workload.batch).to(self.device)
-        self.prepared: dict[Setup, tuple[Any, list[tuple[Tensor, Any]]]] = {}
+        self.prepared: dict[Setup, tuple[Any, list[tuple[nn.Parameter, Any]]]] = {}
 
     def prepare(self, setup: Setup, keep_all: bool) -> None:
         """Build a schedule. Unless `keep_all`, free the weights that it leaves to other ranks."""
