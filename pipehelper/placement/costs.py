@@ -8,7 +8,7 @@ WORTH_DEFERRING = 1 << 15
 """The automatic schedule puts off the gradient of a weight only if it has this many elements."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cost:
     """The work and the memory of one chunk in one part, and in the code from there to the next part.
 

@@ -47,16 +47,16 @@ def remove_dispatch_hooks(model: nn.Module, *, pin: bool = True) -> None:
     hooked = [module for module in model.modules() if _aligning_hooks(module)]
     if not hooked:
         return
-    from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+    from accelerate import hooks  # type: ignore[import-untyped, unused-ignore]
 
     for module in hooked:
         aligning = _aligning_hooks(module)
         rest = [hook for hook in getattr(vars(module)["_hf_hook"], "hooks", ()) if hook not in aligning]
-        remove_hook_from_module(module)
+        hooks.remove_hook_from_module(module)
         if module.forward == type(module).forward.__get__(module):
             del module.forward  # accelerate leaves the bound method behind, a cycle that delays freeing
         for hook in rest:
-            add_hook_to_module(module, hook, append=True)
+            hooks.add_hook_to_module(module, hook, append=True)
     if pin:
         vars(hooked[0])[_MARK] = True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,26 +21,16 @@ aten = torch.ops.aten
 # How many operations a device does in the time that it takes to move a byte. Norms, activations and the loss
 # are bound by that. These are round figures for recent GPUs, with and without 16-bit matrix units.
 _PER_BYTE_IN_HALF, _PER_BYTE = 100, 10
-_SIZES = ("kept", "received", "shared", "deferred", "slight", "retained", "cached", "casts")
 
 
 @dataclass
-class _Account:
-    """What one part has used so far. The lists hold the forward pass, then the backward pass."""
+class _Account(Cost):
+    """A part's cost while it is being counted. The lists hold the forward pass, then the backward pass."""
 
-    flops: list[float]
-    traffic: list[float]
-    weight_flops: float = 0.0
+    flops: list[float] = field(default_factory=lambda: [0, 0])
+    traffic: list[float] = field(default_factory=lambda: [0, 0])
     live: int = 0
     peak: int = 0
-    kept: int = 0
-    received: int = 0
-    shared: int = 0
-    deferred: int = 0
-    slight: int = 0
-    retained: int = 0
-    cached: int = 0
-    casts: int = 0
 
 
 @dataclass
@@ -69,9 +59,9 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, parts: int, weights: Iterable[Tensor]) -> None:
         super().__init__()
-        self._accounts = [_Account([0, 0], [0, 0]) for _ in range(parts)]
+        self._accounts = [_Account() for _ in range(parts)]
         self._account = self._accounts[0]
-        self._gradients = _Account([], [])  # they flow through whichever part is current
+        self._gradients = _Account()  # they flow through whichever part is current
         self._weights = {_key(weight): weight.requires_grad for weight in weights}
         self._allocations: dict[int, _Allocation] = {}
         self._linear_inputs: set[tuple[int, int]] = set()
@@ -126,14 +116,14 @@ class Meter(TorchDispatchMode):
     def costs(self) -> list[Cost]:
         """One for each part."""
         per_byte = _PER_BYTE_IN_HALF if self._half else _PER_BYTE
-        costs = []
+        costs: list[Cost] = []
         for one in self._accounts:
             forward, back = (
                 work + per_byte * size for work, size in zip(one.flops, one.traffic, strict=True)
             )
-            weight = min(back, one.weight_flops)
-            sizes = {name: getattr(one, name) for name in _SIZES}
-            costs.append(Cost(forward, back - weight, weight, working=max(0, one.peak - one.kept), **sizes))
+            weight = min(back, one.weight)
+            working = max(0, one.peak - one.kept)
+            costs.append(replace(one, forward=forward, input=back - weight, weight=weight, working=working))
         return costs
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -172,7 +162,7 @@ class Meter(TorchDispatchMode):
                 account.traffic[self.backward] += sum(tensor.nbytes for tensor in (*activations, *outputs))
             return
         account.flops[self.backward] += flops
-        account.weight_flops += flops * trains
+        account.weight += flops * trains
         self._half |= outputs[0].element_size() <= 2
         if trains and func in (aten.mm.default, aten.addmm.default):
             # To put off its weight gradient, a linear layer holds its input and the gradient of its output.
