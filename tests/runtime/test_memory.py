@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-from collections import Counter
 
 import pytest
 import torch
@@ -43,19 +42,18 @@ def test_a_long_run_of_changing_shapes_stays_flat(virtual, accelerators):
     pipe = Pipeline(support.LanguageModel(2, dropout=0.1), accelerators[:2], chunks=3)
     shapes = itertools.cycle(itertools.product(range(1, 6), range(2, 7)))
 
-    def after(steps):
+    def objects_after(steps):
         for rows, length in itertools.islice(shapes, steps):
             pipe.forward_backward(support.tokens(rows, length), lambda m, b: support.language_loss(m, b))
-        return [torch.accelerator.memory_allocated(index) for index in range(2)], Counter(
-            map(type, gc.get_objects())
-        )
+        return len(gc.get_objects())
 
-    gc.disable()
+    objects_after(50)
+    memory, threads = [torch.accelerator.memory_allocated(index) for index in range(2)], worker_threads()
+    gc.disable()  # a step must not even leave cycles behind
     try:
-        (memory, objects), threads = after(100), worker_threads()
-        later_memory, later_objects = after(100)
+        before = objects_after(25)
+        assert objects_after(200) - before < 100
     finally:
         gc.enable()
-    assert later_memory == memory
-    assert (later_objects - objects).total() < 100, later_objects - objects
+    assert [torch.accelerator.memory_allocated(index) for index in range(2)] == memory
     assert len(worker_threads() - threads) <= 1
