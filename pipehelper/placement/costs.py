@@ -21,7 +21,7 @@ class Cost:
         received: The bytes of the arguments that were made just before it. They count as its own.
         shared: The bytes of its older arguments, such as masks, which a stage that begins here must copy.
         deferred: The bytes that stay from its input gradient to its weight gradient, if that is put off.
-        slight: The part of `deferred` that is for weights smaller than `WORTH_DEFERRING`.
+        slight: The part of `deferred` that the automatic schedule does not put off after all.
         retained: The bytes that it passes on and also keeps, and so has twice if a stage ends with it.
         cached: The bytes that it adds to a key-value cache, which lasts until the forward pass ends.
         casts: The bytes of autocast's copies of its weights.
@@ -44,10 +44,9 @@ class Cost:
     def work(self) -> float:
         return self.forward + self.input + self.weight
 
-    def paid(self, recomputed: bool, automatic: bool) -> Cost:
-        """The cost as a step will pay it, given whether the part is recomputed and the schedule is "auto"."""
-        cost = replace(self, deferred=self.deferred - automatic * self.slight)
+    def paid(self, recomputed: bool) -> Cost:
+        """The cost as a step will pay it, given whether the part runs again instead of keeping anything."""
         if not recomputed or not self.input + self.weight:
-            return replace(cost, cached=0)  # what it keeps includes the cache
+            return replace(self, cached=0)  # what it keeps includes the cache
         working = self.working + self.kept - self.received
-        return replace(cost, input=self.input + self.forward, kept=self.received, working=working, retained=0)
+        return replace(self, input=self.input + self.forward, kept=self.received, working=working, retained=0)

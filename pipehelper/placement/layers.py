@@ -9,7 +9,7 @@ from numbers import Integral
 
 from torch import nn
 
-from pipehelper._torch import registered_modules
+from pipehelper._torch import is_compiled_module, registered_modules
 from pipehelper.placement.order import in_order_of_use, mentions, share_a_loop
 
 Named = tuple[str, nn.Module]
@@ -34,7 +34,7 @@ def children(name: str, module: nn.Module) -> list[Named]:
 
 def is_called(module: nn.Module) -> bool:
     """Whether the module has a forward, unlike a `ModuleList`, a `ModuleDict` or a bare `Module`."""
-    return type(module).forward is not nn.Module.forward
+    return type(module).forward is not nn.Module.forward or is_compiled_module(module)
 
 
 def size(module: nn.Module) -> int:

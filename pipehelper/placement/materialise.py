@@ -93,7 +93,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _is_blank(tensor: Tensor) -> bool:
-    if not tensor.numel():
+    if tensor.is_meta or not tensor.numel():
         return False
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.sum().isnan() and tensor.isnan().any())  # the sum needs no memory

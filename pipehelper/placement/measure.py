@@ -122,6 +122,7 @@ class _Run:
     def _announcing(self, forward: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
         def announce(*args: Any, **kwargs: Any) -> Any:
             if self.meter.backward:  # the model's own checkpointing calls again
+                self.meter.replayed = True
                 return forward(*args, **kwargs)
             self._enter(positions[0], (args, kwargs))
             positions.append(positions.pop(0))  # a module listed twice takes its places in turn

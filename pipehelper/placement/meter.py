@@ -69,6 +69,7 @@ class Meter(TorchDispatchMode):
         self._run = Runner()
         self.visit = 0
         self.backward = False
+        self.replayed = False
         self.first_use: dict[int, int] = {}
 
     def enter(self, part: int, arguments: Any) -> None:
@@ -122,6 +123,7 @@ class Meter(TorchDispatchMode):
                 work + per_byte * size for work, size in zip(one.flops, one.traffic, strict=True)
             )
             weight = min(back, one.weight)
+            one.slight = one.deferred if self.replayed else one.slight
             working = max(0, one.peak - one.kept)
             costs.append(replace(one, forward=forward, input=back - weight, weight=weight, working=working))
         return costs

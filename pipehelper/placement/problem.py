@@ -49,8 +49,15 @@ class Problem:
     @cached_property
     def paid(self) -> list[Cost]:
         """The costs under this schedule, with recomputation."""
-        pairs = zip(self.parts, self.costs, strict=True)
-        return [cost.paid(part.name in self.recomputed, self.schedule == "auto") for part, cost in pairs]
+        # The automatic schedule puts nothing off in a stage that recomputes.
+        everywhere = all(part.name in self.recomputed for part in self.parts if part.is_layer)
+        paid = []
+        for part, cost in zip(self.parts, self.costs, strict=True):
+            recomputed = part.name in self.recomputed
+            if self.schedule == "auto":
+                cost = replace(cost, deferred=0 if recomputed or everywhere else cost.deferred - cost.slight)
+            paid.append(cost.paid(recomputed))
+        return paid
 
     @cached_property
     def _ledger(self) -> Ledger:

@@ -149,6 +149,11 @@ def test_entries_that_are_never_called_are_opened():
     assert layer_names(plan) == ["layers.0.0", "layers.0.2", "layers.1.a", "layers.1.b"]
 
 
+def test_a_compiled_layer_is_one_layer():
+    model = nn.Sequential(torch.compile(Block(), backend="eager"), Block())
+    assert layer_names(make_plan(model, TWO)) == ["0", "1"]
+
+
 def test_a_module_listed_twice_has_both_places_and_one_weight():
     block = Block()
     plan = make_plan(nn.Sequential(block, Block(), block), TWO, balance=[2, 1])

@@ -45,13 +45,14 @@ def measured_peaks(devices, build, batch, compute_loss=None, **options):
     ("build", "options"),
     [
         (wide_llama, {}),
+        (wide_llama, {"recompute": True}),
         (lambda: llama(hidden_size=64), {"schedule": "zb-h1", "recompute": True}),
         (lambda: llama(hidden_size=64), {"schedule": "gpipe", "compute_loss": in_bfloat16}),
         (lambda: gpt2(vocab_size=2048), {"schedule": "1f1b"}),
         (lambda: t5(num_layers=4), {"schedule": "zb-v"}),
         (adapted, {}),
     ],
-    ids=["llama", "recompute", "autocast", "tied-head", "t5", "lora"],
+    ids=["llama", "recompute", "recompute-split", "autocast", "tied-head", "t5", "lora"],
 )
 def test_a_transformers_peaks_are_within_15_percent(accelerators, virtual, build, options):
     plan, peaks = measured_peaks(accelerators, build, tokens(12, 64), **options)
