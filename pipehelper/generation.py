@@ -20,6 +20,7 @@ from pipehelper.batch.markers import Marker
 from pipehelper.batch.tree import map_instances
 from pipehelper.runtime.direct import alone
 from pipehelper.runtime.engine import Engine
+from pipehelper.runtime.linear import LinearForward
 
 Move = Callable[[Tensor, torch.device], Tensor]
 
@@ -48,7 +49,7 @@ def generate(engine: Engine, args: Any, kwargs: Any) -> Any:
     args, kwargs = list(map(admit, args)), {name: admit(value) for name, value in kwargs.items()}
     # One passage for all tokens, so that a tied head and an encoder's output are each copied once.
     passage = alone(wiring, first, seeded=False) if wiring.moves else nullcontext()
-    with _told_of_the_placement(model, wiring.is_spread), passage:
+    with _told_of_the_placement(model, wiring.is_spread), _plain_linears(model), passage:
         output = model.generate(*args, **kwargs)
     return map_tensors(partial(move, target=tensors[0].device), output) if tensors else output
 
@@ -97,6 +98,21 @@ def _told_of_the_placement(model: nn.Module, is_spread: bool) -> Iterator[None]:
             ):  # For a prefill in pieces, it would allocate every layer's cache on the first device.
                 stack.enter_context(_shadowed(module, "_get_static_cache_init_shape", lambda: None))
         yield
+
+
+@contextmanager
+def _plain_linears(model: nn.Module) -> Iterator[None]:
+    """Their stand-ins serve only training, and would cost a decoder that is bound by the host 3%."""
+    stand_ins = [
+        f for module in model.modules() if isinstance(f := vars(module).get("forward"), LinearForward)
+    ]
+    try:
+        for forward in stand_ins:
+            vars(forward.module)["forward"] = forward.__wrapped__
+        yield
+    finally:
+        for forward in stand_ins:
+            vars(forward.module)["forward"] = forward
 
 
 def _generators(module: nn.Module) -> Iterator[nn.Module]:

@@ -199,6 +199,15 @@ def test_other_inputs_and_ways_of_decoding(accelerators):
         assert torch.equal(pipe.generate(**options, **SHORT), plain.generate(**options, **SHORT))
 
 
+def test_the_model_is_left_as_it_was_even_after_an_error(accelerators):
+    _, pipe = placed(tiny.llama, accelerators)
+    before = [dict(vars(module)) for module in pipe.model.modules()]
+    with pytest.raises(ValueError, match="no_such_option"):
+        pipe.generate(**tiny.prompts(), no_such_option=1)
+    pipe.generate(**tiny.prompts(), **SHORT)
+    assert [vars(module) for module in pipe.model.modules()] == before
+
+
 def test_a_model_that_cannot_generate_is_named():
     with pytest.raises(TypeError, match="BertForSequenceClassification has no generate"):
         Pipeline(tiny.bert(), ["cpu", "cpu"]).generate(**tiny.prompts())
