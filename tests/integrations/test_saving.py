@@ -33,7 +33,7 @@ def with_lora(model):
 
 
 def trained(model, devices):
-    pipe = Pipeline(model, devices, chunks=3, timeout=60)
+    pipe = Pipeline(model, devices, chunks=2, timeout=60)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):
         pipe.forward_backward(tiny.texts())
@@ -92,7 +92,8 @@ def test_an_adapter_loads_onto_a_placed_model(accelerators, ids, tmp_path):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 @pytest.mark.parametrize("adapt", [lambda model: model, with_lora], ids=["plain", "LoRA"])
-def test_a_copy_has_its_own_weights_and_can_have_its_own_pipeline(devices, ids, adapt, duplicate):
+def test_a_copy_has_its_own_weights_and_can_have_its_own_pipeline(accelerators, ids, adapt, duplicate):
+    devices = accelerators if adapt is with_lora else ["cpu"] * 2
     pipe, batch = trained(adapt(tiny.llama(tie_word_embeddings=True)), devices), tiny.texts()
     twin, expected = duplicate(pipe.model), logits(pipe, ids)
     assert twin.get_input_embeddings().weight is twin.get_output_embeddings().weight

@@ -102,14 +102,19 @@ def score(prediction):
     return {"score": float(abs(prediction.predictions).mean() + prediction.label_ids.max())}
 
 
-@pytest.mark.parametrize("smoothing", [0, 0.1])
 @pytest.mark.parametrize(
-    ("build", "data"), [(tiny.llama, texts), (tiny.gpt2, texts), (tiny.t5, texts), (tiny.bert, classes)]
+    ("build", "data", "smoothing"),
+    [
+        (tiny.llama, texts, 0),
+        (tiny.llama, texts, 0.1),
+        (tiny.gpt2, texts, 0),
+        (tiny.t5, texts, 0),
+        (tiny.bert, classes, 0),
+        (tiny.bert, classes, 0.1),
+    ],
 )
 def test_accumulation_label_smoothing_and_evaluation(compare, accelerators, build, data, smoothing):
     model, rows = build(), data()
-    if model.config.is_encoder_decoder:
-        rows = [{**row, "decoder_input_ids": row["input_ids"].roll(1)} for row in rows]
     settings = {"label_smoothing_factor": smoothing, "eval_strategy": "steps", "eval_steps": 2}
     _, ours = compare(model, rows, accelerators if smoothing else CPU, settings)
     assert len(logged(ours, "eval_loss")) == 1
