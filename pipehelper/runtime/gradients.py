@@ -56,6 +56,12 @@ class Gradients:
         else:
             buffer.add_(torch.mm(left, right))
 
+    def add_to_rows(self, parameter: Tensor, worker: int, rows: Tensor, gradient: Tensor) -> None:
+        buffers = self._buffers.setdefault(parameter, {})
+        if (worker, gradient.device) not in buffers:
+            buffers[worker, gradient.device] = torch.zeros_like(parameter)
+        buffers[worker, gradient.device].index_add_(0, rows, gradient)
+
     def parts(self, parameter: Tensor) -> list[Tensor]:
         """The tensors whose sum is the parameter's gradient so far."""
         buffers = self._buffers.get(parameter, {})

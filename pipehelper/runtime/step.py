@@ -61,7 +61,7 @@ class Step:
 
         self.gradients = Gradients(self.wiring.links)
         fuses = ambient.grad and self.is_cut
-        self._fused = worth_fusing(self.wiring.linear_weights(), engine.plan.schedule) if fuses else {}
+        self._fused = worth_fusing(self.wiring.fusable_weights(), engine.plan.schedule) if fuses else {}
         casts, loans = bool(ambient.autocast), Loans(self.wiring.links, self.ready)
         self.shared: Shared = Shared(loans, self._fused, casts, casts or bool(self._fused))
 

@@ -14,6 +14,7 @@ from pipehelper.placement import Plan
 from pipehelper.placement.layers import companions
 from pipehelper.runtime import forwards, randomness
 from pipehelper.runtime.batch_norm import BatchNormForward
+from pipehelper.runtime.embedding import EmbeddingForward, is_plain_embedding
 from pipehelper.runtime.gates import Door, Gate
 from pipehelper.runtime.linear import LinearForward, is_plain_linear
 from pipehelper.runtime.links import Links
@@ -33,7 +34,7 @@ class Wiring:
         self.direct_draws: randomness.Draws = {}
         self.gates: list[Gate] = []
         self._sentinels: dict[torch.device, Gate] = {}  # one gate on each device
-        self._linears: list[tuple[LinearForward, int | None]] = []
+        self._fusing: list[tuple[forwards.Forward, int | None]] = []
 
         forwards.remove_all(model)
         self._fit_weighted_modules(model, plan)
@@ -42,7 +43,7 @@ class Wiring:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the gates, which enlist again: a copy of one layer must not drag the whole model along."""
-        return {**vars(self), "gates": [], "_sentinels": {}, "_linears": []}
+        return {**vars(self), "gates": [], "_sentinels": {}, "_fusing": []}
 
     def enlist(self, gate: Gate) -> None:
         self.gates.append(gate)
@@ -57,11 +58,13 @@ class Wiring:
             if gate.module is not None:
                 gate.stay_in_front()
 
-    def linear_weights(self) -> dict[Tensor, int | None]:
-        """The weights of plain linear layers, each with its worker, or None if it has several owners."""
+    def fusable_weights(self) -> dict[Tensor, int | None]:
+        """The weights whose gradients can be added in place, each with its worker, or None if it is tied."""
         weights: dict[Tensor, int | None] = {}
-        for linear, worker in self._linears:
-            weight = _torch.own_parameters(linear.module).get("weight") if linear.module is not None else None
+        for forward, worker in self._fusing:
+            weight = (
+                _torch.own_parameters(forward.module).get("weight") if forward.module is not None else None
+            )
             if weight is not None:
                 weights[weight] = worker
         return weights
@@ -73,9 +76,9 @@ class Wiring:
                 for module in model.get_submodule(name).modules():
                     if isinstance(module, _torch.BatchNorm) and "forward" not in vars(module):
                         BatchNormForward(module)
-                    elif is_plain_linear(module):
+                    elif (kind := _fusing_forward(module)) is not None:
                         tied = owners[_torch.own_parameters(module).get("weight")] > 1  # type: ignore[index]
-                        self._linears.append((LinearForward(module), None if tied else stage.worker))
+                        self._fusing.append((kind(module), None if tied else stage.worker))
 
     def _fit_gates(self, model: nn.Module, plan: Plan) -> None:
         places: dict[nn.Module, tuple[str, torch.device, list[int]]] = {}
@@ -114,6 +117,12 @@ def open_links(plan: Plan) -> Links:
             links.between(source, target)
             links.between(target, source)
     return links
+
+
+def _fusing_forward(module: nn.Module) -> type[forwards.Forward] | None:
+    return (
+        LinearForward if is_plain_linear(module) else EmbeddingForward if is_plain_embedding(module) else None
+    )
 
 
 def _has_uncast_weights(module: nn.Module) -> bool:

@@ -234,6 +234,23 @@ def test_frozen_layers(devices, frozen):
     assert_trains_like_unsplit(model, devices, support.tokens(), support.language_loss, schedule="zb-h1")
 
 
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"sparse": True}, {"max_norm": 100.0}])
+def test_embeddings(options):
+    model, batch = LanguageModel(tied=False), support.tokens()
+    model.embed = nn.Embedding(support.VOCABULARY, WIDTH, **options)
+    reference = copy.deepcopy(model)
+    pipe = Pipeline(model, ["cpu", "cpu"], chunks=3, schedule="zb-h1")
+    for _ in range(2):
+        pipe.forward_backward(batch, support.language_loss)
+        support.language_loss(reference, batch).backward()
+    torch.testing.assert_close(model.embed.weight.grad.to_dense(), reference.embed.weight.grad.to_dense())
+    found, expected = (
+        torch.autograd.grad(call(batch["ids"]).sum(), owner.embed.weight)[0]
+        for call, owner in [(pipe, model), (reference, reference)]
+    )
+    torch.testing.assert_close(found.to_dense(), expected.to_dense())
+
+
 def test_one_layer_in_every_stage(devices):
     model = LanguageModel()
     model.layers = nn.ModuleList([model.layers[0], model.layers[1]] * 4)
