@@ -22,7 +22,7 @@ from pipehelper.runtime.direct import alone
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.linear import LinearForward
 
-Move = Callable[[Tensor, torch.device], Tensor]
+Move = Callable[..., Tensor]  # `Links.move`
 
 
 def generate(engine: Engine, args: Any, kwargs: Any) -> Any:

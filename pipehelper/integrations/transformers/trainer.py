@@ -10,12 +10,13 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from accelerate.utils import convert_to_fp32
-from accelerate.utils.memory import clear_device_cache
+from accelerate.utils import convert_to_fp32  # type: ignore[import-untyped]
+from accelerate.utils.memory import clear_device_cache  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import unwrap_peft_model
+from transformers.training_args import OptimizerNames
 
 from pipehelper._warn import warn
 from pipehelper.batch import Chunks, Cut, cut, join, map_tensors
@@ -196,13 +197,14 @@ class PipelineTrainer(Trainer):
         def loss_of(some_rows: Any, times: float) -> float:
             return float(self._run_whole(some_rows, None if items is None else items * times).loss)
 
-        was_training = self.model.training
-        self.model.eval()
+        model = self.pipeline.model
+        was_training = model.training
+        model.eval()
         try:  # The generator stays as it is, since a resumed run asks again.
             with torch.no_grad(), torch.random.fork_rng(devices=[], device_type="cpu"):
-                found = find_reduction(loss_of, inputs, rows, getattr(self.model, "main_input_name", None))
+                found = find_reduction(loss_of, inputs, rows, getattr(model, "main_input_name", None))
         finally:
-            self.model.train(was_training)
+            model.train(was_training)
         if found is not None:
             self._reductions[items is None] = found
         if found is Reduction.COUPLED:
@@ -277,8 +279,8 @@ def _refuse_conflicts(pipeline: Pipeline, args: TrainingArguments) -> None:
     for name, reason in conflicts.items():
         if getattr(args, name):
             raise ValueError(f"Leave {name} out of the TrainingArguments of a pipeline: it {reason}")
-    if args.optim.value.endswith(("lomo", "layerwise")):
+    if (optimizer := OptimizerNames(args.optim).value).endswith(("lomo", "layerwise")):
         raise ValueError(
-            f"optim={args.optim.value!r} updates weights during the backward pass, while other chunks still "
+            f"optim={optimizer!r} updates weights during the backward pass, while other chunks still "
             "need them. Choose an optimizer that steps afterwards."
         )
