@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from pipehelper.batch import Cut, join, leaves
+from pipehelper.batch import Cut, first_device, join
 from pipehelper.runtime import differentiable
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
@@ -29,7 +28,7 @@ def call(engine: Engine, pieces: Cut) -> Any:
             kwargs = {**kwargs, _COUNT: kwargs[_COUNT] * (weights[chunk.index] / sum(weights))}
         return engine.model(*args, **kwargs)
 
-    step = Step(engine, pieces.chunks, run, kind_of_call(None, pieces), weighs=False)
+    step = Step(engine, pieces, run, kind_of_call(None, pieces), weighs=False)
     with step.closed_on_failure():
         weights = first_weights(step, pieces)
         if step.study.needs_scout:
@@ -43,7 +42,7 @@ def call(engine: Engine, pieces: Cut) -> Any:
     else:
         outputs = [chunk.output for chunk in step.chunks]
         step.close()
-    home = next((leaf.device for leaf in leaves(pieces.chunks[0]) if isinstance(leaf, Tensor)), None)
+    home = first_device(pieces.chunks[0])
     if home is not None and (engine.wiring.moves or home.type != "cpu"):
         outputs = engine.wiring.links.move_all(outputs, home)  # caches stay with their layers
     return join(outputs, pieces.rows, dim=pieces.dim, weights=weights)

@@ -61,6 +61,11 @@ def check_step_arguments(compute_loss: Any, weight: Any, normalizer: Any, scaler
     for name, function in (("compute_loss", compute_loss), ("weight", weight)):
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
+    if isinstance(compute_loss, nn.Module) and hasattr(compute_loss, "reduction"):
+        raise TypeError(
+            "compute_loss is called with the model and a chunk, not with outputs and targets. Pass "
+            "lambda model, chunk: criterion(model(chunk[0]), chunk[1])."
+        )
     if normalizer is not None and not (normalizer := check_weight(normalizer, "normalizer")):
         raise ValueError("normalizer is 0. Give the total weight of all the calls of one optimizer step.")
     if scaler is not None and not hasattr(scaler, "scale"):
@@ -83,11 +88,13 @@ def run(
 
     def call(chunk: Chunk, batch: Any) -> Any:
         loss, extra = read_loss(compute_loss(engine.model, batch))
+        if (scout := chunk.passage.scout) is not None:
+            scout.targets.scoring.returns_sum = any(loss is total for total in scout.targets.totals)
         if trains:
             chunk.roots = [_differentiable(loss)]
         return loss.detach().reshape(()), map_tensors(Tensor.detach, extra, caches=True)
 
-    step = Step(engine, pieces.chunks, call, kind_of_call(compute_loss, pieces), weighs=True)
+    step = Step(engine, pieces, call, kind_of_call(compute_loss, pieces), weighs=True)
     with step.closed_on_failure():
         weights = first_weights(step, pieces) if weight is None else weigh(pieces.chunks, weight)
         if step.study.needs_scout and any(weights):

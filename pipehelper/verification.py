@@ -186,6 +186,11 @@ def _tolerance(engine: Engine) -> float:
     dtypes = {parameter.dtype for parameter in engine.model.parameters()}
     kinds = {device.type for device in engine.plan.devices}
     dtypes |= {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    uses_cudnn = any(
+        isinstance(module, nn.RNNBase) or hasattr(module, "kernel_size") for module in engine.model.modules()
+    )
+    if "cuda" in kinds and (uses_cudnn or torch.get_float32_matmul_precision() != "highest"):
+        dtypes.add(torch.float16)  # TF32 has as few digits, and convolutions use it by default
     return max((_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES), default=1e-3)
 
 

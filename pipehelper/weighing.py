@@ -52,25 +52,44 @@ def final_weights(step: Step, pieces: Cut, first: list[float]) -> list[float]:
 
 def check_weights(step: Step, chunks: Sequence[Chunk], weights: Sequence[float], by_default: bool) -> None:
     """Say so if the chunks' means are not over what their weights count."""
+    notices, used = step.engine.notices, [weights[chunk.index] for chunk in chunks]
+    if (
+        len(chunks) > 1
+        and "weights" not in notices.given
+        and (doubt := _doubt(step, chunks, used, by_default))
+    ):
+        notices.once("weights", f"The chunks were weighted by {_brief(used)}, but {doubt}")
+
+
+def _doubt(step: Step, chunks: Sequence[Chunk], used: Sequence[float], by_default: bool) -> str | None:
     scoring = step.survey.scoring
-    if len(chunks) < 2 or "weights" in step.engine.notices.given:
-        return
-    over = scoring.means or (scoring.sums if by_default and scoring.labels is None else [])
+    if scoring.returns_sum and by_default:
+        return (
+            "their losses are sums, not means, so the step's loss and gradient are too small. Take the mean, "
+            "or pass weight=lambda chunk: 1 and normalizer=1."
+        )
+    guessed = by_default and scoring.labels is None
+    over = scoring.means or (scoring.sums if guessed else [])
     if scoring.opaque:
         counts = [sum(map(float, chunk.passage.denominators or ())) for chunk in chunks]
     elif over and not (by_default and set(over) == {scoring.labels}):
         batches = [chunk.batch for chunk in chunks]
         counts = list(map(sum, zip(*(weigh(batches, count) for count in over), strict=True)))
-    else:
-        return
-    used = [weights[chunk.index] for chunk in chunks]
-    if not _in_proportion(counts, used):
-        step.engine.notices.once(
-            "weights",
-            f"The chunks were weighted by {_brief(used)}, but their cross-entropy scored {_brief(counts)} "
-            "targets. If the loss is a mean over those, it and its gradient are not the whole batch's, and "
-            "NaN if a chunk scores nothing. Pass weight=lambda chunk: <its number of scored targets>.",
+    elif guessed and not _in_proportion([step.rows[chunk.index] for chunk in chunks], used):
+        return (
+            "no cross-entropy was seen to read the labels that these count. If the loss is a mean over "
+            "something else, such as rows or shifted labels, it and its gradient are not the whole batch's. "
+            "Pass weight=lambda chunk: <the count that its mean is over>."
         )
+    else:
+        return None
+    if _in_proportion(counts, used):
+        return None
+    return (
+        f"their cross-entropy scored {_brief(counts)} targets. If the loss is a mean over those, it and its "
+        "gradient are not the whole batch's, and NaN if a chunk scores nothing. Pass weight=lambda chunk: "
+        "<its number of scored targets>."
+    )
 
 
 def _in_proportion(one: Sequence[float], other: Sequence[float]) -> bool:

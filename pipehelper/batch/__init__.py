@@ -3,7 +3,16 @@
 from pipehelper.batch.cutting import Cut, cut, uncut
 from pipehelper.batch.joining import join
 from pipehelper.batch.markers import Along, Chunks, Whole
-from pipehelper.batch.tree import describe, leaves, map_tensors, named_leaves, snapshot, write_back
+from pipehelper.batch.tree import (
+    describe,
+    first_device,
+    leaves,
+    map_tensors,
+    named_leaves,
+    snapshot,
+    tensors,
+    write_back,
+)
 
 __all__ = [
     "Along",
@@ -12,11 +21,13 @@ __all__ = [
     "Whole",
     "cut",
     "describe",
+    "first_device",
     "join",
     "leaves",
     "map_tensors",
     "named_leaves",
     "snapshot",
+    "tensors",
     "uncut",
     "write_back",
 ]

@@ -57,6 +57,16 @@ def leaves(tree: Any, *, caches: bool = False) -> list[Any]:
     return found
 
 
+def tensors(tree: Any, *, caches: bool = False) -> list[Tensor]:
+    """The leaves that are tensors."""
+    return [leaf for leaf in leaves(tree, caches=caches) if isinstance(leaf, Tensor)]
+
+
+def first_device(tree: Any) -> torch.device | None:
+    """The device of the first tensor, which is where a call's results go."""
+    return next((tensor.device for tensor in tensors(tree)), None)
+
+
 def _gather(nodes: Iterable[Any], caches: bool, depth: int, found: list[Any]) -> None:
     if depth > MAX_DEPTH:
         raise too_deep()

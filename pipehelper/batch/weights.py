@@ -23,10 +23,6 @@ class Count:
     shifted: bool = False  # a causal head never scores the first label of a row
     ignore_index: int = -100
 
-    @property
-    def is_labels(self) -> bool:
-        return bool(self.path) and self.path[-1] in LABELS
-
     def __call__(self, chunk: Any) -> Tensor:
         targets = dict(named_leaves(chunk))[self.path]
         return ((targets[..., 1:] if self.shifted else targets) != self.ignore_index).sum()

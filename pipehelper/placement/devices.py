@@ -27,7 +27,8 @@ def resolve_devices(devices: Iterable[Device] | None = None) -> tuple[torch.devi
         ValueError: The list is empty, or names a device that this machine lacks.
     """
     if devices is None:
-        return _accelerators() or (_CPU, _CPU)
+        # Apple's one GPU has nothing to pipeline with, and lacks the calls that copies between streams need.
+        return tuple(device for device in _accelerators() if device.type != "mps") or (_CPU, _CPU)
     if isinstance(devices, str | Mapping) or not isinstance(devices, Iterable):
         raise ValueError(
             f"devices must be a list with one entry per worker, such as [0, 1], ['cuda:0', 'cuda:1'] "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -34,7 +35,9 @@ def children(name: str, module: nn.Module) -> list[Named]:
 
 def is_called(module: nn.Module) -> bool:
     """Whether the module has a forward, unlike a `ModuleList`, a `ModuleDict` or a bare `Module`."""
-    return type(module).forward is not nn.Module.forward or is_compiled_module(module)
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward or is_compiled_module(
+        module
+    )
 
 
 def size(module: nn.Module) -> int:

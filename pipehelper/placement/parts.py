@@ -41,6 +41,7 @@ def tensors_of(module: nn.Module, prefix: str = "", recurse: bool = True) -> Ite
 def survey(model: nn.Module, layers: Collection[str]) -> list[Part]:
     """List the parts in the order in which the model's code seems to use them."""
     goes_with = companions(model, layers)
+    layers = frozenset(layers)  # only names: `walk` refers to itself, and would keep the modules alive
     opened = {
         name[:end] for name in (*layers, *goes_with) for end, letter in enumerate(name) if letter == "."
     }

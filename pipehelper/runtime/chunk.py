@@ -45,7 +45,6 @@ class Chunk:
         self._context = contextvars.copy_context()
         self._markers: list[Tensor] = []
         self._deferred: dict[int, Account] = {}
-        self._guard: randomness.Dice | None = None
 
     def scout(self) -> Outcome:
         """The forward, alone."""
@@ -108,7 +107,7 @@ class Chunk:
                 passage.dice.exclusive = step.contends_for_generators
             if step.weighs and (scouting or step.survey.scoring.opaque):
                 passage.denominators = []
-            passage.scout = Scout(step.survey, batch) if scouting else None
+            passage.scout = Scout(step.survey, batch, step.rows[self.index]) if scouting else None
             glued = scouting or step.wiring.moves or step.shared.casts or passage.denominators is not None
             with passage.entered(glued, forward=True):
                 self.output = step.call(self, batch)
@@ -145,12 +144,14 @@ class Chunk:
                 target = step.survey.first_use.get(path, step.wiring.stage_devices[0])
                 ready = None if leaf.requires_grad else step.ready.get(leaf.device)
                 moved[id(leaf)] = step.wiring.links.move(leaf, target, ready)
+                if moved[id(leaf)] is leaf and step.course.marks and not (step.weighs or leaf.requires_grad):
+                    moved[id(leaf)] = leaf.clone()  # the caller may refill it before its backward pass
         return map_tensors(lambda tensor: moved[id(tensor)], batch)
 
     def _backward(self) -> list[Turn]:
         step, itinerary = self._step, self.itinerary
         if step.contends_for_generators:
-            self._guard = randomness.Dice(0, step.wiring.generators, {})
+            self.passage.guard = randomness.Dice(0, step.wiring.generators, {})
         itinerary.on_way_back = self._go_back
         try:
             with self._blamed(), self.passage.entered(glued=step.replays and step.wiring.moves):
@@ -159,8 +160,8 @@ class Chunk:
                 self._differentiate()
                 over = self._end_backward()
         finally:
-            if self._guard is not None:
-                self._guard.end()
+            if self.passage.guard is not None:
+                self.passage.guard.end()
         if not step.retains_graph:
             self.release()
         return over
@@ -189,8 +190,8 @@ class Chunk:
         itinerary, course = self.itinerary, self._step.course
         turn = itinerary.backward_turn(stop)
         stage = (course.path or ())[turn.stage]
-        if self._guard is not None:
-            self._guard.hold_all()
+        if self.passage.guard is not None:
+            self.passage.guard.hold_all()
         itinerary.begin(turn, stage)
         self.passage.device = course.devices[stage]
         defers = turn.kind is I and self._step.may_defer(stage)
@@ -206,8 +207,8 @@ class Chunk:
             else:
                 over.append(turn._replace(kind=W))
         self.itinerary.end()
-        if self._guard is not None:
-            self._guard.end()
+        if self.passage.guard is not None:
+            self.passage.guard.end()
         return over
 
     def whereabouts(self, turn: Turn | None = None) -> str:
@@ -219,7 +220,8 @@ class Chunk:
 
     @contextmanager
     def _blamed(self, turn: Turn | None = None) -> Iterator[None]:
-        self.is_running = self.is_running or turn is None
+        if turn is None:  # a deferred gradient may be computed beside the chunk's own backward
+            self.is_running = True
         try:
             yield
         except Cancelled:
@@ -228,4 +230,5 @@ class Chunk:
             error.add_note(f"pipehelper: raised in {self.whereabouts(turn)}")
             raise
         finally:
-            self.is_running = self.is_running and turn is not None
+            if turn is None:
+                self.is_running = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from pipehelper import _torch
-from pipehelper.batch import leaves, map_tensors
+from pipehelper.batch import map_tensors, tensors
 from pipehelper.runtime.step import Step
 
 
@@ -21,10 +20,9 @@ def connect(step: Step) -> list[Any]:
     outputs = [chunk.output for chunk in step.chunks]
     results: list[Tensor] = []
     for chunk in step.chunks:
-        found = leaves(chunk.output, caches=True)
-        tensors = {id(x): x for x in found if isinstance(x, Tensor) and x.requires_grad}.values()
-        chunk.roots, chunk.output = [get_gradient_edge(tensor) for tensor in tensors], None
-        results += tensors
+        roots = {id(x): x for x in tensors(chunk.output, caches=True) if x.requires_grad}.values()
+        chunk.roots, chunk.output = [get_gradient_edge(root) for root in roots], None
+        results += roots
     if not results:
         step.close()
         return outputs
@@ -41,7 +39,9 @@ class _Owner:
 
     def __init__(self, step: Step, parameters: Sequence[Tensor]) -> None:
         self.step, self.parameters = step, parameters
-        self.close = weakref.finalize(self, step.close)
+
+    def __del__(self) -> None:
+        self.step.close()
 
 
 class _Call(torch.autograd.Function):
@@ -80,7 +80,7 @@ class _Call(torch.autograd.Function):
             else:
                 result = _compute(step, owner.parameters)
         if not step.retains_graph:
-            owner.close()
+            step.close()
         return None, None, None, *result
 
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pipehelper import _torch
-from pipehelper.batch import leaves, map_tensors
+from pipehelper.batch import first_device, map_tensors
 from pipehelper.runtime import glue, randomness
 from pipehelper.runtime.loans import Loans
 from pipehelper.runtime.passage import Passage, Shared, others_put_down
@@ -28,7 +28,7 @@ def call_directly(door: Door, args: Any, kwargs: Any) -> Any:
     ) as passage:
         if replay or (porter := passage.porter) is None:
             return door(*args, **kwargs)
-        home = next((leaf.device for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)), None)
+        home = first_device((args, kwargs))
         with glue.Switched(False):
             delivery = porter.send((args, kwargs), door.device)
             args, kwargs = delivery.receive()

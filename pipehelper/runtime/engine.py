@@ -9,12 +9,13 @@ import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from pipehelper import schedules
 from pipehelper.placement import Plan
 from pipehelper.runtime.clock import Reading
-from pipehelper.runtime.links import Links
+from pipehelper.runtime.links import Links, at_home
 from pipehelper.runtime.notices import Notices
 from pipehelper.runtime.passage import others_put_down
 from pipehelper.runtime.state import Snapshot
@@ -64,13 +65,13 @@ class Engine:
             )
         if self._process != os.getpid():
             self._lock, self._process = threading.RLock(), os.getpid()
-        with others_put_down(), self._lock:
+        with others_put_down(), self._lock, at_home(self.plan.devices):
             if self._closed and not even_if_closed:
                 raise RuntimeError(self._closed)
             if not self.wiring.is_in_place():
                 raise RuntimeError(
-                    "The model was moved to other devices after the Pipeline placed it. Leave out that call "
-                    "of .to(), .cuda() or .cpu(), or build a new Pipeline."
+                    "Weights were moved to other devices after the Pipeline placed them, as .to(), .cuda(), "
+                    "tying them and load_state_dict(assign=True) do. Do that first, or build a new Pipeline."
                 )
             self.crew.muster()
             self.wiring.notice_compiled_layers()
@@ -81,6 +82,16 @@ class Engine:
                 _stepping.reset(token)
                 if self._closed:
                     self.crew.close()
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """While claimed, with the workers idle: let this thread, and no other, begin another step."""
+        token = _stepping.set(_stepping.get() - {id(self)})
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            _stepping.reset(token)
 
     def close(self, reason: str) -> None:
         if id(self) in _stepping.get():
@@ -97,7 +108,10 @@ class Engine:
         if (survey := self._surveys.get(kind)) is None:
             return None
         survey.state.accept_writes()
-        return None if survey.state.changes() else survey
+        if not survey.state.changes():
+            return survey
+        self._surveys.pop(kind).state = Snapshot(())  # an output that is still about may refer to it
+        return None
 
     def forget_surveys(self) -> None:
         self._surveys = {kind: survey for kind, survey in self._surveys.items() if survey.stateful}

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from pipehelper import _torch
@@ -23,6 +24,8 @@ class Forward:
     def __init__(self, module: nn.Module, slot: str = "forward") -> None:
         self._module = weakref.ref(module)  # no cycle, so that a dropped model is freed at once
         self.replaced: Callable[..., Any] | None = vars(module).get(slot)
+        if isinstance(module, torch.jit.ScriptModule) and hasattr(module, slot):
+            self.replaced = getattr(module, slot)  # its class has none
         vars(module)[slot] = self
 
     @property

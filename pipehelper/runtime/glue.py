@@ -61,14 +61,16 @@ class _Glue(TorchFunctionMode):
         if is_compiling() or (passage := here.passage) is None:
             return func(*args, **kwargs)
         if func in CLASSIFICATION_LOSSES:
-            passage.saw_loss(args[1], kwargs)
+            passage.saw_loss(args[CLASSIFICATION_LOSSES[func]], kwargs)
         if passage.scout is None:
             return _call(passage, func, args, kwargs)
         operands = _tensors((*args, *kwargs.values()))
         passage.scout.before_call(operands, passage.device)
         passage.notice_checkpoint()
         result = _call(passage, func, args, kwargs)
-        passage.scout.after_call(func, operands, result)
+        passage.scout.after_call(func, args, operands, result)
+        if func in CLASSIFICATION_LOSSES and kwargs.get("reduction") == "sum":
+            passage.scout.targets.totals.append(result)
         return result
 
 
@@ -110,7 +112,10 @@ def _call(passage: Passage, func: Callable[..., Any], args: Any, kwargs: dict[st
         operands = _tensors((*args, *kwargs.values()))
         written = _written(func, name, args, kwargs)
         if written is not None:
-            passage.porter.relay.before_write(written)
+            passage.porter.before_write(written)
+        if name == "_pack_padded_sequence" and not args[1].is_cpu:  # lengths that we took off the host
+            args = (args[0], args[1].cpu(), *args[2:])
+            passage.used_glue()
         if len(operands) > 1 and len({tensor.device for tensor in operands}) > 1:
             args, kwargs = _gather(passage, passage.porter, name, operands, written, args, kwargs)
     if passage.shared.casts and name in _AUTOCAST_LOWERS:
@@ -159,7 +164,7 @@ def _written(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, A
     """The operand that a call overwrites. The others must come to it."""
     if name[-1:] == "_" and (name[-2:] != "__" or name == "__setitem__" or name in _AUGMENTED):
         target = args[:1]
-    elif func is functional.batch_norm:
+    elif func is functional.batch_norm or (func is functional.embedding and kwargs.get("max_norm")):
         target = args[1:2]
     elif kwargs:
         target = args[:1] if kwargs.get("inplace") else (kwargs.get("out"), kwargs.get("running_mean"))

@@ -11,16 +11,15 @@ between them. The backward of each is the other.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipehelper import _torch
+from pipehelper import _torch, batch
 from pipehelper._warn import warn
-from pipehelper.batch import leaves, map_tensors
 
 _PROBE_ELEMENTS = 4096
 
@@ -106,9 +105,11 @@ class Links:
 
     def move_all(self, tree: Any, target: torch.device) -> Any:
         """Move every tensor of a nesting. One that is there twice stays one tensor."""
-        tensors = {id(leaf): leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)}
-        moved = {key: self.move(tensor, target) for key, tensor in tensors.items()}
-        return map_tensors(lambda tensor: moved[id(tensor)], tree)
+        distinct = {id(tensor): tensor for tensor in batch.tensors(tree)}
+        # A link would leave results in pinned memory, which the host allocator never gives back.
+        move = Tensor.to if target.type == "cpu" else self.move
+        moved = {key: move(tensor, target) for key, tensor in distinct.items()}
+        return batch.map_tensors(lambda tensor: moved[id(tensor)], tree)
 
     def carry(self, tensor: Tensor, target: torch.device) -> Tensor:
         """Move a weight for good. It ends in the compute stream's memory, and avoids a faulty link."""
@@ -204,6 +205,12 @@ class _Receive(torch.autograd.Function):
             ctx.being_read = [gradient.detach() for gradient in present]
             trip.gradients = trip.links.send(present, trip.link.source)
         return None, None
+
+
+def at_home(devices: Iterable[torch.device]) -> AbstractContextManager[object]:
+    """Make one of `devices` current. Events return to the current GPU, which would open a context there."""
+    index = next((device.index for device in devices if device.type != "cpu"), None)
+    return nullcontext() if index is None else torch.accelerator.device_index(index)
 
 
 def _open(source: torch.device, target: torch.device) -> Link:

@@ -60,6 +60,11 @@ class Loans:
     def send_home(self, gradient: Tensor, parameter: Tensor) -> Tensor:
         return self._links.move(gradient, parameter.device)
 
+    def expect_writes(self) -> None:
+        """The model writes to weights during the step, so copies must wait for more than its start."""
+        self._ready = {}
+        self._links.fence()
+
     def clear(self) -> None:
         self._values.clear()
 

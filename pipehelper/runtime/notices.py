@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
+import torch
 from torch import nn
 
 from pipehelper import _torch
@@ -18,6 +19,9 @@ class Notices:
     def __init__(self, model: nn.Module) -> None:
         self.given: set[Hashable] = set()
         self._norms = [(name, m) for name, m in model.named_modules() if isinstance(m, _torch.BatchNorm)]
+        self._sequence_first = [
+            name for name, m in model.named_modules() if vars(m).get("batch_first") is False
+        ]
         self._routers = [name for name, m in model.named_modules() if _EXPERT_CAPACITY & vars(m).keys()]
 
     def once(self, topic: Hashable, message: str) -> None:
@@ -34,6 +38,12 @@ class Notices:
                 "gradients are those of a loop over the chunks, not of the whole batch. Use fewer chunks, "
                 "GroupNorm, or eval mode for these modules.",
             )
+        if survey.cuts_sequences and self._sequence_first:
+            self.once(
+                "sequence first",
+                f"{self._sequence_first[0]} has batch_first=False, and it looks as if the batch was cut "
+                "along its sequences, which gives wrong results. Say where the rows are, as in Along(x, 1).",
+            )
         if self._routers:
             self.once(
                 "expert capacity",
@@ -47,6 +57,14 @@ class Notices:
                 f"The model's {survey.auxiliary_loss} is computed for each chunk by itself. A loss over the "
                 "whole batch, such as experts' load balance, does not add up from its chunks: the gradient "
                 "is that of a loop over the chunks.",
+            )
+
+    def strays(self, model: nn.Module, devices: Collection[torch.device]) -> None:
+        if name := next((name for name, p in model.named_parameters() if p.device not in devices), None):
+            self.once(
+                "strays",
+                f"{name} is on a device that has no stage, so it is copied at every step. It was probably "
+                "added after the model was placed: build a new Pipeline.",
             )
 
     def state(self, names: Sequence[str], overlapped: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipehelper import _torch
+from pipehelper.batch import first_device
 from pipehelper.runtime import glue, randomness, targets
 from pipehelper.runtime.here import here
 from pipehelper.runtime.porter import Porter
@@ -46,6 +47,7 @@ class Passage:
         self.porter = Porter(wiring, shared.loans) if wiring.moves else None
         self.itinerary: Itinerary | None = None
         self.dice: randomness.Dice | None = None
+        self.guard: randomness.Dice | None = None  # holds all generators during a backward turn
         self.scout: Scout | None = None
         self.watch: Watch | None = None
         self.moments: list[Moments] | None = None
@@ -75,9 +77,9 @@ class Passage:
             if forward and self.inputs_to_check:
                 learn_which_inputs_are_lost(self.inputs_to_check)
         finally:
+            here.passage, self._glued = outer, was_glued
             if self.dice is not None:
                 self.dice.end()
-            here.passage, self._glued = outer, was_glued
 
     def through(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         """Take a call through a gate: wait for the layer's turn, move its arguments, and run it."""
@@ -128,7 +130,7 @@ class Passage:
             itinerary.reach(stage, delivery.parcels)
         output = self._run(gate, *delivery.receive())
         if len(gate.stages) > 1 and gate in self._checkpointed:
-            self._checkpointed[gate][-1].source = _source(args)
+            self._checkpointed[gate][-1].source = first_device(args)
         delivery.hand_back()
         return output
 
@@ -186,7 +188,12 @@ class Passage:
         dice = None if call.seed is None or self.dice is None else self.dice.fork(call.seed)
         device, self.device = self.device, call.device
         try:
-            with others_put_down(), self._off_the_record(dice), self.entered(glued=False), call.rewound():
+            with (
+                others_put_down(),
+                self._off_the_record(dice),
+                self.entered(glued=False),
+                call.rewound(),
+            ):
                 if dice is not None:
                     dice.resume(call.gate.name, call.device)
                 yield
@@ -195,7 +202,7 @@ class Passage:
 
     def _replay(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         """The model's own checkpoint runs a gate again. The backward pass takes the turns, not the gate."""
-        call = self._find_call(gate, _source(args))
+        call = self._find_call(gate, first_device(args))
         dice = None if call.seed is None or self.dice is None else self.dice.fork(call.seed)
         with self._off_the_record(dice), call.rewound():
             if gate.stages or gate in self._checkpointed:
@@ -273,11 +280,17 @@ class Passage:
         self.itinerary = self.scout = self.watch = self.open_account = None
 
 
-def _source(args: Any) -> torch.device | None:
-    return next((arg.device for arg in args if isinstance(arg, Tensor)), None)
-
-
-def others_put_down() -> AbstractContextManager[None]:
-    """Free the generators that this thread's passage holds, before something else takes them in order."""
-    passage = here.passage
-    return nullcontext() if passage is None or passage.dice is None else passage.dice.put_down()
+@contextmanager
+def others_put_down() -> Iterator[None]:
+    """Free the generators that this thread holds, before something else takes them in order."""
+    if (passage := here.passage) is None:
+        try:
+            yield
+        except KeyboardInterrupt:  # it may strike between taking a lock and noting that
+            randomness.let_go()
+            raise
+        return
+    with ExitStack() as stack:
+        for dice in filter(None, (passage.dice, passage.guard)):
+            stack.enter_context(dice.put_down())
+        yield

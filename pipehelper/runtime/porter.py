@@ -26,6 +26,11 @@ class Porter:
         self.relay.write_back()
         return Delivery(self, arguments, device, leave_on_host=at_gate and not self._host_is_a_stage)
 
+    def before_write(self, tensor: Tensor) -> None:
+        self.relay.before_write(tensor)
+        if is_weight(tensor):
+            self.loans.expect_writes()
+
     def fetch(self, tensor: Tensor, device: torch.device) -> Tensor:
         """`tensor` on `device`, for use at once. A weight, or a view of one, is copied only once a step."""
         if tensor.device == device:

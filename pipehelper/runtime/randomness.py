@@ -15,7 +15,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -81,6 +81,14 @@ def spend_seed() -> None:
         _draw_seed(torch.default_generator)
 
 
+def let_go() -> None:
+    """Release whichever generators this thread still holds."""
+    for lock in list(_locks.values()):
+        with suppress(RuntimeError):
+            while True:
+                lock.release()
+
+
 def chunk_seed(step_seed: int, chunk: int) -> int:
     digest = hashlib.blake2b(f"{step_seed}/{chunk}".encode(), digest_size=_BITS // 8).digest()
     return _TAG << _BITS | int.from_bytes(digest)
@@ -118,13 +126,12 @@ class Dice:
         if known is None or self.learning:
             needed = watched = self._generators
         else:
-            watched = [] if suspect is None or suspect in known else [suspect]
-            needed = [d for d in self._generators if self.exclusive or d in known or d in watched]
+            needed = [d for d in self._generators if self.exclusive or d in known or d == suspect]
+            watched = [d for d in needed if d not in known]
         self._stretch = stretch
         self.drew = self.drew or bool(known)
         for device in needed:
-            _lock(device).acquire()
-            self._borrowed.append((device, _get_state(device)))
+            self._take(device)
             _seed(device, self.seed)
         self._seeded = {device: _get_state(device) for device in watched}
 
@@ -136,10 +143,7 @@ class Dice:
             used = {d for d, state in self._seeded.items() if not torch.equal(state, _get_state(d))}
             self._draws[self._stretch] = tuple(used.union(self._draws.get(self._stretch, ())))
             self.drew = self.drew or bool(used)
-        while self._borrowed:
-            device, state = self._borrowed.pop()
-            _set_state(device, state)
-            _lock(device).release()
+        self._give_back()
 
     def leave_seeded(self) -> None:
         """Seed the next stretch of a replayed checkpoint, which itself restores the generators afterwards."""
@@ -153,8 +157,7 @@ class Dice:
         """Keep other chunks off the generators until `end`, for a backward turn that replays checkpoints."""
         self._seeded = {}
         for device in self._generators:
-            _lock(device).acquire()
-            self._borrowed.append((device, _get_state(device)))
+            self._take(device)
 
     def fork(self, seed: int) -> Dice:
         """Dice that repeat the chain from `seed`."""
@@ -165,19 +168,24 @@ class Dice:
     @contextmanager
     def put_down(self) -> Iterator[None]:
         """Free the generators while this thread waits for others that may need them."""
-        held = [device for device, _ in self._borrowed]
-        states = [_get_state(device) for device in held]
-        for device, state in reversed(self._borrowed):
-            _set_state(device, state)
-            _lock(device).release()
+        held = {device: _get_state(device) for device, _ in self._borrowed}
+        self._give_back()
         try:
             yield
         finally:
-            self._borrowed = []
-            for device, state in zip(held, states, strict=True):
-                _lock(device).acquire()
-                self._borrowed.append((device, _get_state(device)))
+            for device, state in held.items():
+                self._take(device)
                 _set_state(device, state)
+
+    def _take(self, device: torch.device) -> None:
+        _lock(device).acquire()
+        self._borrowed.append((device, _get_state(device)))
+
+    def _give_back(self) -> None:
+        while self._borrowed:
+            device, state = self._borrowed.pop()
+            _set_state(device, state)
+            _lock(device).release()
 
 
 def _next(seed: int) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pipehelper import _torch
-from pipehelper.batch import leaves, map_tensors, snapshot
+from pipehelper.batch import map_tensors, snapshot, tensors
 
 if TYPE_CHECKING:
     from pipehelper.runtime.gates import Gate
@@ -73,15 +73,15 @@ class Recomputation:
     def run(self, args: Any, kwargs: Any) -> Any:
         gate = self._call.gate
         if gate.loses_inputs is None:
-            self._passage.inputs_to_check += [(gate, x, _torch.version(x)) for x in _tensors((args, kwargs))]
+            self._passage.inputs_to_check += [(gate, x, _torch.version(x)) for x in tensors((args, kwargs))]
         self._live = args, kwargs
         self._arguments = self._spare((args, kwargs))
         # RReLU saves its noise before it draws it, so stopping at the last saved tensor would leave garbage.
         early_stop = not any(isinstance(module, nn.RReLU) for module in gate.module.modules())
         # Given the tensors, `checkpoint` knows the autocast device, and raises if they are written to later.
-        tensors = _tensors(self._arguments)
+        kept = tensors(self._arguments)
         return checkpoint(
-            self._run, *tensors, use_reentrant=False, preserve_rng_state=False, early_stop=early_stop
+            self._run, *kept, use_reentrant=False, preserve_rng_state=False, early_stop=early_stop
         )
 
     def _run(self, *_: Tensor) -> Any:
@@ -101,7 +101,7 @@ class Recomputation:
         arguments = snapshot(arguments)
         if self._call.gate.loses_inputs is False:
             return arguments
-        clones = {id(x): x if isinstance(x, nn.Parameter) else x.clone() for x in _tensors(arguments)}
+        clones = {id(x): x if isinstance(x, nn.Parameter) else x.clone() for x in tensors(arguments)}
         return map_tensors(lambda tensor: clones[id(tensor)], arguments)
 
 
@@ -125,7 +125,3 @@ def _restore(saved: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
             attributes.update(values)
             for name in attributes.keys() - values.keys():
                 del attributes[name]
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pipehelper import _torch, schedules
+from pipehelper.batch import Cut
 from pipehelper.runtime import randomness
 from pipehelper.runtime.ambient import Ambient
 from pipehelper.runtime.batch_norm import update_running_statistics
@@ -42,12 +43,13 @@ class Step:
     def __init__(
         self,
         engine: Engine,
-        batches: Sequence[Any],
+        pieces: Cut,
         call: Callable[[Chunk, Any], Any],
         kind: Hashable,
         weighs: bool,
     ) -> None:
         self.engine, self.call, self.weighs = engine, call, weighs
+        batches, self.rows = pieces.chunks, pieces.rows
         self.wiring: Wiring = engine.wiring
         self.retains_graph = False
         self.on_worker_done: Callable[[int], None] | None = None  # called in a last turn of each worker
@@ -81,7 +83,8 @@ class Step:
     def may_draw(self) -> bool:
         """False only if every stretch of the model is known to draw no random numbers."""
         draws = self.survey.draws
-        unseen = len(draws) <= 2 * len(self.wiring.gates) or self.survey.missed_draws
+        stretches = 1 + 2 * len(self.wiring.gates)  # the start, and each gate with what follows it
+        unseen = len(draws) < stretches or self.survey.missed_draws
         return unseen or bool(self.engine.plan.recomputed) or any(draws.values())
 
     @property
@@ -113,6 +116,8 @@ class Step:
         )
 
         generators = randomness.States(self.wiring.generators)
+        # A replay leaves the seeds of a chunk that was being watched, which must not pass for draws.
+        watched = self.study.needs_scout or self.survey.missed_draws
         try:
             if backward:
                 self.gradients.adopt((w, home) for w, home in self._fused.items() if home is not None)
@@ -121,20 +126,23 @@ class Step:
             self.shared.loans.clear()
             self.gradients.settle()
             self.wiring.links.fence()
-            if backward and self.replays:  # checkpoints on several threads restore each other's states
-                generators.restore()
+            if not self.engine.crew.is_stuck:  # or it might hold a generator for ever
+                missed_draws = generators.have_moved() and not (watched and backward and self.replays)
+                if backward and self.replays:  # checkpoints on several threads restore each other's states
+                    generators.restore()
 
         if course.clock is not None:
             readings, course.clock.readings = course.clock.readings, []
             self.engine.take_readings(self._kind if self.is_cut and not serial else None, readings)
         if forward:
-            self._conclude(chunks, missed_draws=generators.have_moved())
+            self._conclude(chunks, missed_draws)
 
     def send_gradients_upstream(self) -> None:
         """Carry on into whatever computed the batch, once for all chunks."""
         inputs = [pair for chunk in self.chunks for pair in chunk.inputs]
         if pairs := [(given, local.grad) for given, local in inputs if local.grad is not None]:
-            torch.autograd.backward([given for given, _ in pairs], [gradient for _, gradient in pairs])
+            with self.engine.between_steps():  # the batch may have come from this very pipeline
+                torch.autograd.backward([given for given, _ in pairs], [gradient for _, gradient in pairs])
 
     def close(self) -> None:
         """Free all that the step holds. Its parts refer to each other, so it would wait for the collector."""
@@ -216,7 +224,7 @@ class Step:
             self.ambient.leave()
 
     def _conclude(self, chunks: Sequence[Chunk], missed_draws: bool) -> None:
-        if any(chunk.passage.dice is not None and chunk.passage.dice.drew for chunk in self.chunks):
+        if missed_draws or any(chunk.passage.dice and chunk.passage.dice.drew for chunk in self.chunks):
             randomness.spend_seed()
         self.survey.replays = self.replays
         try:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from pipehelper.batch import leaves
+from pipehelper.batch import tensors
 from pipehelper.runtime.state import Snapshot, Watch
 from pipehelper.runtime.survey import Survey, longest_path, path_for
 
@@ -39,6 +37,7 @@ class Study:
         engine, changed = self._engine, self.watch is not None and bool(self.watch.changed)
         self.survey.path = path_for(visits, len(engine.plan.stages))
         self.survey.state = Snapshot(engine.model.named_modules())
+        engine.notices.strays(engine.model, engine.wiring.devices)
         engine.sets_attributes = engine.sets_attributes or changed
         if changed or (self._ragged and engine.sets_attributes):
             self.watch = self._new_watch()  # perhaps only built on first use: the next chunks will tell
@@ -58,6 +57,7 @@ class Study:
 
         if survey.stateful or not (survey.scoring.undecided or (self.watch is not None and not several)):
             engine.remember(self._kind, survey)
+        self.watch = None  # it holds the attributes' old values
         if changed:
             engine.notices.state(changed, overlapped)
         if several:
@@ -72,7 +72,7 @@ class Study:
 
 def _varying_sizes(batches: Sequence[Any]) -> frozenset[tuple[int, int]]:
     """The (tensor, dim) pairs in which the chunks differ."""
-    shapes = {tuple(leaf.shape for leaf in leaves(batch) if isinstance(leaf, Tensor)) for batch in batches}
+    shapes = {tuple(tensor.shape for tensor in tensors(batch)) for batch in batches}
     return frozenset(
         (tensor, dim)
         for tensor, variants in enumerate(zip(*shapes, strict=False))

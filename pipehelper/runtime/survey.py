@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipehelper.batch.tree import Path, leaves, named_leaves
+from pipehelper.batch.tree import Path, named_leaves, tensors
 from pipehelper.batch.weights import find_labels
 from pipehelper.runtime.randomness import Draws
 from pipehelper.runtime.state import Snapshot
 from pipehelper.runtime.targets import Scoring, TargetTracer
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # their last argument is batch_first
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Survey:
     scoring: Scoring = field(default_factory=Scoring)
     replays: bool = False  # the model has checkpoints of its own
     auxiliary_loss: str | None = None
+    cuts_sequences: bool = False  # the dimension that was cut turned up as a sequence's length
     stateful: bool = False
     missed_draws: bool = False  # some chunk drew where the scout did not: the next step looks everywhere
 
@@ -38,23 +41,31 @@ class Survey:
 class Scout:
     """Fills in a survey from the calls that its chunk makes."""
 
-    def __init__(self, survey: Survey, chunk: Any) -> None:
-        self._survey = survey
+    def __init__(self, survey: Survey, chunk: Any, rows: int) -> None:
+        self._survey, self._rows = survey, rows
         named = named_leaves(chunk)
         self._unused = {id(leaf): (path, leaf) for path, leaf in named if isinstance(leaf, Tensor)}
         self.targets = TargetTracer(named, find_labels(chunk))
         survey.scoring = self.targets.scoring
 
     def at_gate(self, arguments: Any, device: torch.device) -> None:
-        self.before_call([leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)], device)
+        self.before_call(tensors(arguments), device)
 
     def before_call(self, operands: Sequence[Tensor], device: torch.device) -> None:
         for operand in operands:
             if id(operand) in self._unused:
                 self._survey.first_use[self._unused.pop(id(operand))[0]] = device
 
-    def after_call(self, func: Callable[..., Any], operands: Sequence[Tensor], result: Any) -> None:
+    def after_call(
+        self, func: Callable[..., Any], args: Any, operands: Sequence[Tensor], result: Any
+    ) -> None:
         self.targets.follow(func, operands, result)
+        name = getattr(func, "__name__", "")
+        is_sequence_first = name == "multi_head_attention_forward" or (
+            name in _RECURRENT and args[-1] is False
+        )
+        if is_sequence_first and args[0].dim() == 3 and args[0].shape[0] == self._rows != args[0].shape[1]:
+            self._survey.cuts_sequences = True
 
     def saw_output(self, output: Any) -> None:
         """Mixtures of experts report a load-balancing loss under this name."""

@@ -18,7 +18,12 @@ from pipehelper import _torch
 from pipehelper.batch.tree import Path
 from pipehelper.batch.weights import Count, holds_classes
 
-CLASSIFICATION_LOSSES = frozenset({functional.cross_entropy, functional.nll_loss})
+# Each with the position of its target. The last is new in torch 2.13.
+CLASSIFICATION_LOSSES = {
+    getattr(functional, name): position
+    for name, position in [("cross_entropy", 1), ("nll_loss", 1), ("linear_cross_entropy", 2)]
+    if hasattr(functional, name)
+}
 _REARRANGE = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "to", "long"}
 _REARRANGE |= {"pad", "__getitem__"}
 
@@ -30,15 +35,20 @@ class Scoring:
     labels: Count | None = None  # how it reads `labels`, if it does
     means: list[Count] = field(default_factory=list)  # what its means are over
     sums: list[Count] = field(default_factory=list)  # and its sums, which it may divide by that count
+    returns_sum: bool = False  # one of those sums is the loss itself
     undecided: bool = False  # the chunk had nothing to score, so it showed nothing
     opaque: bool = False  # some mean is over targets that it computes: they must be counted at each step
+
+
+def _ignored(options: Mapping[str, Any]) -> int:
+    return -100 if (index := options.get("ignore_index")) is None else index
 
 
 def denominator(target: Tensor, options: Mapping[str, Any]) -> Tensor | None:
     """What this call of a classification loss divides by, if it takes a mean over class indices."""
     if options.get("reduction", "mean") != "mean" or not holds_classes(target):
         return None
-    scored = target != options.get("ignore_index", -100)
+    scored = target != _ignored(options)
     if (class_weights := options.get("weight")) is None:
         return scored.sum()
     return (class_weights.detach().to(target.device)[target * scored] * scored).sum()
@@ -53,6 +63,7 @@ class TargetTracer:
 
     def __init__(self, leaves: Sequence[tuple[Path, Any]], labels: Count | None) -> None:
         self.scoring = Scoring()
+        self.totals: list[Tensor] = []  # what the sums returned
         self._leaves = {path: leaf for path, leaf in leaves if holds_classes(leaf) and leaf.dim()}
         self._labels = None if labels is None else labels.path
         self._origins: dict[int, tuple[Path, Tensor, int | None]] = {}
@@ -68,7 +79,7 @@ class TargetTracer:
     def saw_loss(self, target: Tensor, options: Mapping[str, Any]) -> None:
         if not holds_classes(target):
             return
-        ignore_index = options.get("ignore_index", -100)
+        ignore_index = _ignored(options)
         self.scoring.undecided = self._scores_nothing(ignore_index)
         count = self._explain(target, self._origin(target), ignore_index)
         if options.get("reduction", "mean") == "mean":

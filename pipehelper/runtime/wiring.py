@@ -17,7 +17,7 @@ from pipehelper.runtime.batch_norm import BatchNormForward
 from pipehelper.runtime.embedding import EmbeddingForward, is_plain_embedding
 from pipehelper.runtime.gates import Door, Gate
 from pipehelper.runtime.linear import LinearForward, is_plain_linear
-from pipehelper.runtime.links import Links
+from pipehelper.runtime.links import Links, at_home
 
 
 class Wiring:
@@ -112,14 +112,17 @@ class Wiring:
 def open_links(plan: Plan) -> Links:
     """Open and check the links that every step will use, before there is anything to corrupt."""
     links, devices = Links(), [stage.device for stage in plan.stages]
-    for source, target in pairwise([*devices, devices[0]]):
-        if source != target:
-            links.between(source, target)
-            links.between(target, source)
+    with at_home(devices):
+        for source, target in pairwise([*devices, devices[0]]):
+            if source != target:
+                links.between(source, target)
+                links.between(target, source)
     return links
 
 
 def _fusing_forward(module: nn.Module) -> type[forwards.Forward] | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
     return (
         LinearForward if is_plain_linear(module) else EmbeddingForward if is_plain_embedding(module) else None
     )

@@ -42,6 +42,11 @@ class Crew:
         for idle in self._stragglers:
             idle.wait(None if deadline is None else max(0.0, deadline - time.monotonic()))
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a thread is still inside a step that was abandoned."""
+        return not all(idle.is_set() for idle in self._stragglers)
+
     def muster(self) -> None:
         """Make sure that the crew can take a new step."""
         if self._process != os.getpid():  # threads do not survive a fork
@@ -61,10 +66,9 @@ class Crew:
             self.interrupt()
         for _, inbox in members:
             inbox.put(None)
-        stuck = not all(idle.is_set() for idle in self._stragglers)
         for thread, _ in members:
             if thread is not threading.current_thread():
-                thread.join(0.1 if stuck else None)
+                thread.join(0.1 if self.is_stuck else None)
 
 
 def _serve(inbox: _Inbox) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from pipehelper import Pipeline
@@ -17,11 +18,10 @@ from tests.support import assert_same_gradients
 
 def test_a_dropped_pipeline_frees_its_threads_and_its_model(devices):
     before = worker_threads()
-    pipe = Pipeline(support.LanguageModel(dropout=0.1), devices, chunks=4, recompute=2)
-    pipe.forward_backward(support.tokens(), support.language_loss)  # imports the checkpointing machinery
-    gc.collect()
+    checkpoint(torch.sin, torch.ones(1), use_reentrant=False)  # its first call imports, and leaves cycles
     gc.disable()
     try:
+        pipe = Pipeline(support.LanguageModel(dropout=0.1), devices, chunks=4, recompute=2)
         pipe.forward_backward(support.tokens(), support.language_loss)
         pipe(support.tokens()["ids"]).sum().backward()
         weight = weakref.ref(pipe.model.layers[3].up.weight)
