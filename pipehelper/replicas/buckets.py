@@ -4,24 +4,36 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from pipehelper.placement import Plan
-from pipehelper.replicas.channel import Channel, first_to_differ, in_buckets
+from pipehelper.replicas.channel import CPU, Channel, first_to_differ, in_buckets
 
 if TYPE_CHECKING:
     from torch.distributed import Work
 
 
-class Bucket(NamedTuple):
+@dataclass
+class Bucket:
     """Parameters of one dtype that share a worker and a device on every replica."""
 
     parameters: list[Tensor]
     worker: int
     carrier: torch.device
+    _kept: Tensor | None = None
+
+    def room(self) -> Tensor:
+        """Memory for all its gradients. Only the host's is kept: fresh pages cost more than filling them."""
+        first, size = self.parameters[0], sum(parameter.numel() for parameter in self.parameters)
+        if self._kept is not None:
+            return self._kept
+        flat = torch.empty(size, dtype=first.grad_dtype, device=first.device)
+        self._kept = flat if flat.device == CPU else None
+        return flat
 
 
 class Layout:
@@ -92,10 +104,7 @@ class Message:
     @torch.no_grad()
     def __init__(self, channel: Channel, bucket: Bucket, gradients: Sequence[Tensor | None]) -> None:
         self._channel, self.bucket = channel, bucket
-        first = bucket.parameters[0]
-        flat = torch.empty(
-            sum(p.numel() for p in bucket.parameters), dtype=first.grad_dtype, device=first.device
-        )
+        flat = bucket.room()
         for piece, gradient in zip(self._pieces(flat), gradients, strict=True):
             if gradient is None:
                 piece.zero_()

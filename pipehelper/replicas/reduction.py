@@ -36,19 +36,23 @@ class Reduction:
     def worker_done(self, parts: Parts, worker: int) -> None:
         """Called on the worker's thread. `parts(parameter)` add up to its gradient so far."""
         for index, bucket in enumerate(self._layout.early):
-            if bucket.worker == worker and self._messages[index] is None:
-                self._post(index, self._copy(bucket, parts))
+            if bucket.worker == worker:
+                self._post(index, parts)
 
     def send_rest(self, failed: bool) -> None:
         """Send the early buckets whose workers never reported. After a failure, only their sizes matter."""
-        for index, bucket in enumerate(self._layout.early):
-            if self._messages[index] is None:
-                self._post(index, self._copy(bucket, lambda p: [] if failed or p.grad is None else [p.grad]))
+        for index in range(len(self._messages)):
+            self._post(index, lambda p: [] if failed or p.grad is None else [p.grad])
 
     def report(self) -> list[int]:
         """For each parameter its gradient's form, and then for each whether it remains to be sent."""
         parameters = self._layout.parameters
         return [_form(p.grad) for p in parameters] + [not self._is_copied(p) for p in parameters]
+
+    def abandon(self) -> None:
+        """Let what was sent arrive, so that the next step may reuse its memory."""
+        for message in filter(None, self._messages):
+            message.wait()
 
     def conclude(self, report: Sequence[int]) -> None:
         """Leave the means in `.grad`, given the largest of each entry of the replicas' reports."""
@@ -83,9 +87,10 @@ class Reduction:
             gradients.append(found[0] if found else None)
         return Message(self._channel, bucket, gradients)
 
-    def _post(self, index: int, message: Message) -> None:
+    def _post(self, index: int, parts: Parts) -> None:
         with self._lock:
-            self._messages[index] = self._messages[index] or message
+            if self._messages[index] is None:
+                self._messages[index] = self._copy(self._layout.early[index], parts)
             while self._sent < len(self._messages) and (due := self._messages[self._sent]) is not None:
                 due.send()
                 self._sent += 1

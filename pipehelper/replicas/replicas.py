@@ -181,6 +181,8 @@ class Replicas:
         culprit, *report = self._channel.most([self.rank if failed else -1, *gradients, *buffers])
         self._call = None
         if culprit >= 0:
+            if reduction is not None:
+                reduction.abandon()
             if not failed:
                 raise _failure_of(culprit)
         elif reduction is not None:
