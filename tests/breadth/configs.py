@@ -40,7 +40,7 @@ LENIENT = {
     r".*(key_value|kv)_heads": HEADS,
     r"use_cache|axial_pos_embds": False,
     r"num_kv_shared_layers": 0,
-    r"num_codebooks|audio_channels": 1,
+    r"n_group|topk_group": 1,
     r"num_(self|cross)_attention_heads": 1,
     r"default_language": "en_XX",
 }
@@ -89,11 +89,11 @@ def _shrink_field(name, value, recipe, depth, depths):
         return given
     if re.search("drop|jitter", name) and isinstance(value, float | list | tuple):
         return 0.0 if isinstance(value, float) else type(value)([0.0] * len(value))
-    if re.fullmatch("(width|depth)_coefficient", name):
-        return 1.0
     if isinstance(value, list | tuple) and depth:
         if len(value) in depths and len(value) > depth:
             return _every_kind(value, depth)
+        if name == "image_size":
+            return type(value)(min(side, recipe.pixels or side) for side in value)
         if name == "depths":
             return type(value)(min(blocks, 2) for blocks in value)
     most = _look_up(ALWAYS | (WIDTHS if recipe.widths else {}) | {"image_size": recipe.pixels}, name)

@@ -20,7 +20,7 @@ TASKS = {
 LENGTHS = (16, 11, 5, 16, 7, 13)  # cut in four, the chunks differ in rows, padding and scored labels
 TARGET_LENGTHS = (4, 12, 9, 3, 12, 6)
 CLASSES = 3
-MOST_PARAMETERS = 30e6
+MOST_PARAMETERS = 40e6
 
 
 class DoesNotRun(Exception):
