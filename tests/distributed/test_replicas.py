@@ -177,7 +177,7 @@ def test_parameters_that_some_or_no_replicas_use(group):
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
 @on_ranks(2)
 def test_a_gradient_that_grows_after_its_worker_is_done(group, schedule):
-    pipe, reference = replicate(Routed(), group, schedule=schedule)
+    pipe, reference = replicate(Routed(), group, schedule=schedule, balance=[2, 2])
     batch = torch.randn(9, 8), torch.zeros(9, dtype=torch.long), torch.zeros(9)
     assert_step(pipe, reference, batch, share(batch, group), routed_loss)
 
