@@ -36,13 +36,15 @@ def measure(options: Namespace) -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def slow_products(seconds: float) -> Iterator[list[None]]:
-    """Make each matrix product on the CPU sleep as well. The list gains an item for each."""
+    """Make each matrix product on the CPU last `seconds`. The list gains an item for each."""
     calls: list[None] = []
 
     def slowly(kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         calls.append(None)
-        time.sleep(seconds)
-        return kernel.call_boxed(keys, *args, **kwargs)
+        end = time.perf_counter() + seconds
+        result = kernel.call_boxed(keys, *args, **kwargs)
+        time.sleep(max(0.0, end - time.perf_counter()))
+        return result
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that kernels are being overridden

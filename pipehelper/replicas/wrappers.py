@@ -9,7 +9,7 @@ from torch import nn
 
 WRAPPERS = nn.parallel.DistributedDataParallel | nn.DataParallel
 
-_guarded: weakref.WeakKeyDictionary[object, nn.Module] = weakref.WeakKeyDictionary()
+_guarded: weakref.WeakKeyDictionary[object, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
 def refusal(wrapper: nn.Module) -> ValueError:
@@ -22,7 +22,7 @@ def refusal(wrapper: nn.Module) -> ValueError:
 def guard(owner: object, model: nn.Module) -> None:
     """Until `owner` is released or dropped, wrapping `model` or a module that holds it raises."""
     _watch_registrations()
-    _guarded[owner] = model
+    _guarded[owner] = weakref.ref(model)  # the model may refer to its owner
 
 
 def release(owner: object) -> None:
@@ -35,5 +35,7 @@ def _watch_registrations() -> None:
 
 
 def _check(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    if isinstance(parent, WRAPPERS) and child is not None and set(child.modules()) & set(_guarded.values()):
+    if not isinstance(parent, WRAPPERS) or child is None:
+        return
+    if set(child.modules()) & {model() for model in _guarded.values()}:
         raise refusal(parent)

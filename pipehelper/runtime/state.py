@@ -9,6 +9,7 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
@@ -28,7 +29,8 @@ class Snapshot:
         self._tensors: list[tuple[str, Tensor]] = []
         self._seen: set[int] = set()
         for name, module in modules:
-            self._add_module(name, module, buffers)
+            if not isinstance(module, torch.jit.ScriptModule):  # its attributes are not in Python
+                self._add_module(name, module, buffers)
         self._lengths = list(map(len, self._views))
         self._values = list(chain.from_iterable(self._views))
         self._keys = [list(owner) if isinstance(owner, dict) else None for _, owner in self._owners]
