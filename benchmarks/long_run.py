@@ -35,7 +35,8 @@ def long_run(steps: int) -> None:
             held = sum(torch.accelerator.memory_allocated(device) for device in DEVICES)
             resident = psutil.Process().memory_info().rss / 2**20
             gc.collect()
-            print(f"| {step} | {held} | {resident:.0f} | {len(gc.get_objects())} | {threading.active_count()} |")
+            objects, threads = len(gc.get_objects()), threading.active_count()
+            print(f"| {step} | {held} | {resident:.0f} | {objects} | {threads} |")
 
 
 def cost(layers: int, chunks: int, leaves: int) -> tuple[float, int]:
@@ -60,7 +61,8 @@ def scaling() -> None:
     print("\n| Ten times the | Time | Memory |\n|---|---|---|")
     for name, usual in USUAL.items():
         (seconds, peak), (more_seconds, more_peak) = cost(**USUAL), cost(**{**USUAL, name: 10 * usual})
-        print(f"| {name} ({usual} to {10 * usual}) | {more_seconds / seconds:.1f}x | {more_peak / peak:.1f}x |")
+        ratios = f"{more_seconds / seconds:.1f}x | {more_peak / peak:.1f}x"
+        print(f"| {name} ({usual} to {10 * usual}) | {ratios} |")
 
 
 if __name__ == "__main__":
