@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -33,7 +33,7 @@ def mixes_rows(norm: nn.Module) -> bool:
 class BatchNormForward(Forward):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         norm = self.module
-        if is_compiling() or (passage := here.passage) is None or passage.moments is None:
+        if is_dynamo_compiling() or (passage := here.passage) is None or passage.moments is None:
             return self.inner(*args, **kwargs)
         if not (norm.training and norm.track_running_stats):
             return _mind_one_row(self.inner(*args, **kwargs))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from pipehelper import _torch
@@ -25,7 +25,7 @@ def is_plain_embedding(module: nn.Module) -> bool:
 
 class EmbeddingForward(Forward):
     def __call__(self, /, input: Tensor) -> Any:
-        if is_compiling() or (passage := here.passage) is None:
+        if is_dynamo_compiling() or (passage := here.passage) is None:
             return self.inner(input)
         table = self.module
         weight = _torch.own_parameters(table).get("weight")

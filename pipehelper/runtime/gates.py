@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from pipehelper import _torch
 from pipehelper._warn import warn
@@ -33,7 +33,7 @@ class Door(Forward):
         self.weights_on = _device_of(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling():  # not is_compiling(), which is true on all threads while one compiles
             return _call_uncompiled(self, args, kwargs)
         passage = here.passage
         if passage is None or passage.wiring is not self.wiring:
@@ -76,7 +76,7 @@ class Gate(Door):
         wiring.enlist(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():  # the gate is in front of the compiled code too: see `stay_in_front`
+        if is_dynamo_compiling():  # the gate is in front of the compiled code too: see `stay_in_front`
             return self.inner(*args, **kwargs)
         passage = here.passage
         if passage is None or passage.wiring is not self.wiring:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -58,7 +58,7 @@ class _Glue(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_compiling() or (passage := here.passage) is None:
+        if is_dynamo_compiling() or (passage := here.passage) is None:
             return func(*args, **kwargs)
         if func in CLASSIFICATION_LOSSES:
             passage.saw_loss(args[CLASSIFICATION_LOSSES[func]], kwargs)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from pipehelper import _torch
@@ -51,7 +51,7 @@ class LinearForward(Forward):
         self.transposed = _is_conv1d(module)  # its weight is (in, out)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (passage := here.passage) is None:
+        if is_dynamo_compiling() or (passage := here.passage) is None:
             return self.inner(*args, **kwargs)
         if passage.dice is not None:
             passage.notice_checkpoint()  # one inside a layer, that the scout's chunk did without

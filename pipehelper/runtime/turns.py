@@ -7,6 +7,7 @@ valid order cannot deadlock it, so a chunk that skips a stage simply gives up tu
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -15,6 +16,8 @@ from typing import NamedTuple
 
 from pipehelper.runtime.workers import Crew
 from pipehelper.schedules import Schedule, Turn
+
+_SIGNAL_CHECK = 0.1  # seconds: a wait does not end for a Ctrl-C that another thread received
 
 
 class Cancelled(BaseException):
@@ -111,18 +114,19 @@ class Turnstile:
             self._cancel(error or RuntimeError("The pipeline was closed during a step."))
 
     def _wait(self, timeout: float | None) -> None:
-        seen = self._progress
+        seen, since = self._progress, time.monotonic()
         while True:
             try:
-                errand = self._errands.get(timeout=timeout)
+                if (errand := self._errands.get(timeout=_SIGNAL_CHECK)) is None:
+                    break
             except Empty:
-                if seen == self._progress:
-                    raise TimeoutError(f"No turn has ended for {timeout:g} s.\n{self._report()}") from None
-                seen = self._progress
-                continue
-            if errand is None:
-                break
-            errand()
+                pass
+            else:
+                errand()
+            if seen != self._progress:
+                seen, since = self._progress, time.monotonic()
+            elif timeout is not None and time.monotonic() - since > timeout:
+                raise TimeoutError(f"No turn has ended for {timeout:g} s.\n{self._report()}")
         if self._error is not None:
             raise self._error
 

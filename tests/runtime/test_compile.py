@@ -1,6 +1,7 @@
 """Compiled layers run inside the gates."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -82,6 +83,24 @@ def test_a_compiled_function_outside_the_layers(devices, backend):
 
     support.assert_trains_like_unsplit(support.mlp(2), devices[:2], support.pairs(8), loss)
     assert backend.calls
+
+
+def test_gates_work_while_another_thread_compiles(accelerators):
+    pipe, ids, outputs = (
+        Pipeline(support.LanguageModel(), accelerators, chunks=2),
+        support.tokens()["ids"],
+        [],
+    )
+    expected = pipe(ids)
+
+    def backend(graph, _):
+        thread = threading.Thread(target=lambda: outputs.append(pipe(ids)))
+        thread.start()
+        thread.join()
+        return graph
+
+    torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(2))
+    torch.testing.assert_close(outputs, [expected])
 
 
 def test_a_compiled_model_is_refused_with_the_way_that_works(backend):

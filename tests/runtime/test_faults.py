@@ -26,7 +26,6 @@ class Fault(Exception):
 
 @contextmanager
 def no_collector():
-    gc.collect()
     gc.disable()
     try:
         yield

@@ -107,22 +107,27 @@ def test_forked_loader_workers_can_even_use_the_pipeline():
 
 def test_a_script_with_open_pipelines_exits(run_python):
     script = """
-import threading, torch
+import atexit
+
+atexit.register(lambda: caller.join())  # runs after the pipelines' own exit hooks
+import threading, time, torch
 from pipehelper import Pipeline
 from tests import support
 
-def train(pipe, started):
+def endless(model, batch):
     while True:
-        pipe.forward_backward(support.pairs(), support.squared_error)
         started.set()
+        model(batch[0])
+        time.sleep(0.01)
 
 idle, busy, broken = (Pipeline(support.mlp(), ["cpu", "cpu"], chunks=4) for _ in range(3))
-kept = idle(torch.ones(4, 8))
-started = threading.Event()
-threading.Thread(target=train, args=(busy, started), daemon=True).start()
+kept, started = idle(torch.ones(4, 8)), threading.Event()
+caller = threading.Thread(target=busy.forward_backward, args=(support.pairs(), endless), daemon=True)
+caller.start()
 started.wait()
 broken.forward_backward(support.pairs(), lambda *_: {}["missing"])
 """
     done = run_python(script, check=False, timeout=120)
     assert done.returncode == 1, done.stderr
     assert "KeyError: 'missing'" in done.stderr
+    assert "closed during a step" in done.stderr
