@@ -154,5 +154,6 @@ def average_sparse(channel: Channel, parameter: Tensor, sparse_dims: int) -> Non
         torch.cat([entries[:count] for entries, count in zip(channel.gather(padded), counts, strict=True)])
         for padded in (indices, values)
     )
-    mean = torch.sparse_coo_tensor(indices.t(), values, parameter.shape, check_invariants=False)
+    with torch.sparse.check_sparse_tensor_invariants(False):  # torch 2.11 warns despite the argument
+        mean = torch.sparse_coo_tensor(indices.t(), values, parameter.shape)
     parameter.grad = mean.coalesce().to(parameter.device)

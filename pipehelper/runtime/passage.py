@@ -277,7 +277,7 @@ class Passage:
             self.porter.relay.clear()
         self.inputs_to_check.clear()
         self._checkpointed.clear()
-        self.itinerary = self.scout = self.watch = self.open_account = None
+        self.scout = self.watch = self.open_account = None  # not the itinerary: it stops a straggler
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from pipehelper.integrations.distributed.program import Program
 from tests.distributed.ranks import gathered, on_ranks
 from tests.support import LanguageModel, language_loss, mlp, pairs, squared_error, tokens
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch's stages cannot receive integers")
+
 
 def split(model, batch, loss, group, **options):
     """`model` in stages, and an unsplit copy."""
