@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -224,10 +225,11 @@ class Chunk:
             self.is_running = True
         try:
             yield
-        except Cancelled:
-            raise
         except BaseException as error:
-            error.add_note(f"pipehelper: raised in {self.whereabouts(turn)}")
+            if not isinstance(error, Cancelled):
+                error.add_note(f"pipehelper: raised in {self.whereabouts(turn)}")
+            # On this thread: torch 2.11's checkpoint takes its hooks off only when its frame is freed.
+            traceback.clear_frames(error.__traceback__)
             raise
         finally:
             if turn is None:
