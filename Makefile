@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 # Named after the contents of setup.cfg: an edit installs again, and a mere checkout does not.
 STAMP := $(VENV)/stamps/$(firstword $(shell cksum < setup.cfg))
 
-.PHONY: demo test test-hub lint format docs dist
+.PHONY: env demo test test-hub lint format docs dist
+
+env: $(STAMP)/test $(STAMP)/dev $(STAMP)/docs
 
 demo: $(STAMP)/core
 	$(BIN)/pipehelper demo $(ARGS)
@@ -42,10 +44,10 @@ $(BIN)/pip:
 
 # torch comes first, or pip would pick its newest release. It warns at import when numpy is absent.
 $(STAMP)/core: | $(BIN)/pip
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet '$(TORCH)' numpy --editable .
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' numpy --editable .
 	@rm -rf $(VENV)/stamps && mkdir -p $(@D) && touch $@
 
 $(STAMP)/test $(STAMP)/dev $(STAMP)/docs: $(STAMP)/core
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[$(@F)]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[$(@F)]'
 	@touch $@
