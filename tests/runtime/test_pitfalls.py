@@ -180,6 +180,7 @@ def test_lengths_for_packing_stay_usable(accelerators):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone in torch 2.16")
 def test_scripted_layers(devices):
     model, batch = support.mlp(4), support.pairs()
     reference = copy.deepcopy(model)

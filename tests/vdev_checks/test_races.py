@@ -37,7 +37,7 @@ def test_each_omission_in_a_side_stream_copy_is_found(virtual, omitted, findings
 @pytest.mark.parametrize(("second", "races"), [(slice(2, 4), 0), (slice(1, 3), 1)])
 def test_only_writes_to_the_same_bytes_race(virtual, second, races):
     x, side = torch.zeros(4, device="vdev:0"), torch.Stream("vdev:0")
-    accelerator.synchronize(0)
+    accelerator.current_stream(0).synchronize()
     x[:2].fill_(1)
     with side:
         x[second].fill_(2)
