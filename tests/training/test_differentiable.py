@@ -1,6 +1,7 @@
 """`pipe(x)` in the caller's own graph."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -52,9 +53,9 @@ def test_a_loss_over_the_whole_batch_between_other_modules(devices, options):
     assert_same_gradients(pipe.model, reference)
 
 
-@pytest.mark.filterwarnings("ignore:The AccumulateGrad node")  # torch 2.11's, about streams of two devices
 @pytest.mark.parametrize("hooked", [False, True])
 def test_autograd_grad_returns_gradients_and_stores_none(devices, hooked):
+    warnings.filterwarnings("ignore", "The AccumulateGrad node")  # torch 2.11's, about two devices' streams
     reference, pipe = both(LanguageModel(4), devices, schedule="zb-h1", recompute=2)
     batch, found = tokens(), []
     for call, model in [(reference, reference), (pipe, pipe.model)]:
