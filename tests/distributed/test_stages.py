@@ -13,6 +13,7 @@ from pipehelper.integrations.distributed import Stages, load, save
 from pipehelper.integrations.distributed.program import Program
 from tests.distributed.ranks import gathered, on_ranks
 from tests.support import LanguageModel, language_loss, mlp, pairs, squared_error, tokens
+from tests.training.tools import Apply
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch's stages cannot receive integers")
 
@@ -286,15 +287,6 @@ def test_replicas_of_stages(group):
     torch.testing.assert_close(stages.clip_grad_norm_(1.0), norm)
     with pytest.raises(ValueError, match="only this rank in common"):
         split(mlp(4), pairs(), squared_error, group, replica_group=across)
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class Reverse(torch.autograd.Function):
