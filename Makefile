@@ -4,6 +4,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 WORKERS ?= 2
 
+# Packages are compiled as they are imported, which is quicker than compiling all of them, if it is done once.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 # Named after the contents of setup.cfg: an edit installs again, and a mere checkout does not.
 STAMP := $(VENV)/stamps/$(firstword $(shell cksum < setup.cfg))
