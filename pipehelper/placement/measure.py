@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -109,7 +110,9 @@ class _Run:
     def __init__(self, ghost: nn.Module, parts: Sequence[Part], twins: Mapping[int, Any]) -> None:
         self._ghost = ghost
         self._weights = [[twins[id(tensor)] for tensor in part.tensors] for part in parts]
-        self.meter = Meter(len(parts), (*ghost.parameters(), *ghost.buffers()))
+        users = Counter(weight for weights in self._weights for weight in weights)
+        tied = [weight for weight, count in users.items() if count > 1]
+        self.meter = Meter(len(parts), (*ghost.parameters(), *ghost.buffers()), tied)
         self._visits = [0]
         self._markers: list[Tensor] = []
         positions: dict[nn.Module, list[int]] = {}

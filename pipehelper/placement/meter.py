@@ -40,6 +40,10 @@ class _Allocation:
     visit: int
     saved: bool = False
 
+    def write_off(self) -> None:
+        self.account.live -= self.size
+        self.size = 0
+
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
@@ -55,14 +59,17 @@ class Meter(TorchDispatchMode):
     Args:
         parts: How many there are.
         weights: The model's parameters and buffers, whose memory is counted elsewhere.
+        tied: Those that several parts use.
     """
 
-    def __init__(self, parts: int, weights: Iterable[Tensor]) -> None:
+    def __init__(self, parts: int, weights: Iterable[Tensor], tied: Iterable[Tensor]) -> None:
         super().__init__()
         self._accounts = [_Account() for _ in range(parts)]
         self._account = self._accounts[0]
         self._gradients = _Account()  # they flow through whichever part is current
         self._weights = {_key(weight): weight.requires_grad for weight in weights}
+        self._tied_shapes = [sorted(weight.shape) for weight in tied if weight.requires_grad]
+        self._tied_gradients: list[_Allocation] = []
         self._allocations: dict[int, _Allocation] = {}
         self._linear_inputs: set[tuple[int, int]] = set()
         self._half, self._training = False, torch.is_grad_enabled()
@@ -109,6 +116,9 @@ class Meter(TorchDispatchMode):
     def return_to(self, part: int) -> None:
         """Charge `part` for what the backward pass does next."""
         self._account = self._accounts[part]
+        # Here a tied weight's gradient waits for its other users. In a pipeline it stays where it was made.
+        while self._tied_gradients:
+            self._tied_gradients.pop().write_off()
 
     def first_visit_using(self, tensors: Iterable[Tensor]) -> int | None:
         """The visit during which one of these weights was first read."""
@@ -190,12 +200,13 @@ class Meter(TorchDispatchMode):
         storage = tensor.untyped_storage()
         account = self._gradients if self.backward else self._account
         account.live += storage.nbytes()
-        self._allocations[id(storage)] = _Allocation(storage.nbytes(), account, self.visit)
+        self._allocations[id(storage)] = allocation = _Allocation(storage.nbytes(), account, self.visit)
+        if self.backward and sorted(tensor.shape) in self._tied_shapes:
+            self._tied_gradients.append(allocation)
         weakref.finalize(storage, self._free, id(storage))
 
     def _free(self, key: int) -> None:
-        allocation = self._allocations.pop(key)
-        allocation.account.live -= allocation.size
+        self._allocations.pop(key).write_off()
 
 
 def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
