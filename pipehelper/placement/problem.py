@@ -6,16 +6,20 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from itertools import accumulate, pairwise, permutations
+from functools import cache, cached_property, partial
+from itertools import accumulate, filterfalse, islice, pairwise, permutations
 
+from pipehelper.placement.chunks import CHUNKS_PER_DEVICE
 from pipehelper.placement.costs import Cost
 from pipehelper.placement.memory import OPTIMIZERS, Footprint, Ledger, Moment, fullest_moments
 from pipehelper.placement.partition import Load, best_cut
 from pipehelper.placement.parts import Part, edges_between
-from pipehelper.schedules import Costs, Schedule, auto, build
+from pipehelper.schedules import Costs, Schedule, auto, build, forward_only, simulate
+from pipehelper.schedules.schedule import stages_by_device
 
 Cut = Sequence[int]  # the index of each stage's first part, and then the number of parts
+
+_TRIALS = 8  # cuts that are simulated for each layer that is passed on
 
 
 @dataclass(frozen=True)
@@ -122,8 +126,10 @@ class Problem:
         """The fastest cut that fits; if none does, the one that comes closest."""
         fastest = self.fixed or self._best(self._time)
         assert fastest is not None  # there are no more stages than layers
-        if self.fixed or not any(self.shortfalls(fastest)):
+        if self.fixed:
             return fastest
+        if not any(self.shortfalls(fastest)):
+            return self._share_out(fastest)
 
         @cache
         def reach(stage: int, start: int) -> int:
@@ -132,7 +138,7 @@ class Problem:
             return start + bisect_left(stops, True, key=lambda stop: self._lack(stage, start, stop) > 0)
 
         fitting = self._best(lambda s, i, j: self._time(s, i, j) if j <= reach(s, i) else math.inf)
-        return self._repair(fitting or self._best(self._lack) or fastest)
+        return self._share_out(fitting or self._best(self._lack) or fastest)
 
     def fits(self) -> bool:
         """Whether any cut does."""
@@ -148,12 +154,13 @@ class Problem:
     @cached_property
     def stage_costs(self) -> Costs:
         """The time and the activations of each stage of the cut."""
+        return self._costs_of(self.cut)
+
+    def _costs_of(self, cut: Cut) -> Costs:
         rows = []
-        for worker, (start, stop) in zip(self.layout, pairwise(self.cut), strict=True):
-            columns = zip(
-                *((c.forward, c.input, c.weight, c.kept) for c in self.paid[start:stop]), strict=True
-            )
-            *work, kept = map(sum, columns)
+        for worker, (start, stop) in zip(self.layout, pairwise(cut), strict=True):
+            parts = [(cost.forward, cost.input, cost.weight, cost.kept) for cost in self.paid[start:stop]]
+            *work, kept = map(sum, zip(*parts, strict=True))
             rows.append((*(amount / self.speeds[worker] for amount in work), kept or 1))
         forward, input, weight, activation = zip(*rows, strict=True)
         return Costs(forward, input, weight, activation=activation)
@@ -175,18 +182,40 @@ class Problem:
         need = self._ledger.footprint({stage: range(start, stop)}, self._moments[worker])
         return max(0, need.peak - self.limits[worker])
 
-    def _repair(self, cut: Cut) -> Cut:
-        """Stages that fit one by one may not fit a worker together: pass layers on while that helps."""
+    def _share_out(self, cut: Cut) -> Cut:
+        """Stages that are even one by one may overload a worker together: pass layers on while that helps."""
         if len(set(self.layout)) == len(self.layout):
             return cut
 
-        def badness(cut: Cut) -> tuple[float, float]:
-            times = (self._time(stage, *span) for stage, span in enumerate(pairwise(cut)))
-            return sum(lack * lack for lack in self.shortfalls(cut)), max(times)
+        def lack(cut: Cut) -> float:
+            return sum(lack * lack for lack in self.shortfalls(cut))
 
-        while badness(better := min(self._neighbours(cut), key=badness, default=cut)) < badness(cut):
-            cut = better
+        while lack(cut) and lack(roomier := min(self._neighbours(cut), key=lack, default=cut)) < lack(cut):
+            cut = roomier
+        while not lack(cut):
+            trials = islice(filterfalse(lack, self._evener(cut)), _TRIALS)
+            if (faster := min([cut, *trials], key=self._makespan)) is cut:
+                break
+            cut = faster
         return cut
+
+    def _unevenness(self, cut: Cut) -> tuple[float, float]:
+        """The sums of the squared loads of the workers and of the stages, rounded so that ties are ties."""
+        stages = [self._time(stage, *span) / self._work[-1] for stage, span in enumerate(pairwise(cut))]
+        workers = [sum(stages[stage] for stage in own) for own in stages_by_device(self.layout)]
+        return round(sum(load**2 for load in workers), 6), round(sum(load**2 for load in stages), 6)
+
+    def _evener(self, cut: Cut) -> list[Cut]:
+        """The neighbours whose workers are more evenly loaded, the best first."""
+        now, _ = self._unevenness(cut)
+        ranked = sorted((self._unevenness(other), other) for other in self._neighbours(cut))
+        return [other for (workers, _), other in ranked if workers < now]
+
+    def _makespan(self, cut: Cut) -> float:
+        """A named order assumes equal stages, so evener workers need not be faster."""
+        chunks = self.chunks if self.chunks > 1 else CHUNKS_PER_DEVICE * len(self.limits)
+        order = forward_only if self.optimizer == "none" else partial(build, self.schedule)
+        return simulate(order(self.layout, chunks), self._costs_of(cut)).makespan
 
     def _neighbours(self, cut: Cut) -> Iterator[Cut]:
         """The cuts in which one stage has a layer fewer and another has one more."""

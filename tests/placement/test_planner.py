@@ -220,3 +220,11 @@ def test_the_device_map_covers_every_weight_and_keeps_ties_together(accelerators
     check_device_map(model, device_map)
     assert device_map["lm_head"] == device_map["model.embed_tokens"]
     assert torch.device(device_map["model.norm"]) == accelerators[3]
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zb-v", "v-half"])
+@pytest.mark.parametrize("layers", [10, 26, 27])
+def test_stages_that_share_a_worker_even_out_its_load(schedule, layers):
+    plan = make_plan(stack(layers), FOUR, schedule=schedule)
+    loads = [sum(len(stage.layers) for stage in plan.stages if stage.worker == worker) for worker in range(4)]
+    assert max(loads) == -(-layers // 4)
