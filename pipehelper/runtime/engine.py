@@ -8,11 +8,13 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
 from pipehelper import schedules
+from pipehelper.batch.shapes import relative_sizes
 from pipehelper.placement import Plan
 from pipehelper.runtime.clock import Reading
 from pipehelper.runtime.links import Links, at_home
@@ -127,12 +129,14 @@ class Engine:
 
     # Schedules
 
-    def training_schedule(self, kind: Hashable, placement: tuple[int, ...], chunks: int) -> Schedule:
+    def training_schedule(
+        self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]
+    ) -> Schedule:
         if self.plan.schedule != "auto":
-            return schedules.build(self.plan.schedule, placement, chunks)
+            return schedules.build(self.plan.schedule, placement, len(batches))
         if kind not in self._tuners or self._tuners[kind].placement != placement:
             self._tuners[kind] = Tuner(placement, self.plan.in_flight)
-        return self._tuners[kind].schedule(chunks)
+        return self._tuners[kind].schedule(relative_sizes(batches))
 
     def wants_readings(self, kind: Hashable, trains: bool) -> bool:
         tunes = trains and self.plan.schedule == "auto"

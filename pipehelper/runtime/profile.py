@@ -16,6 +16,7 @@ from pipehelper.schedules import Span, Timeline
 
 _HOST_BOUND = 0.8  # the share of the time that the interpreter may be busy before devices starve
 _WORTH_IT = 1.1  # devices busy at once, below which one would do
+_BUSY_ENOUGH = 0.8
 
 
 class Profile:
@@ -79,6 +80,11 @@ class Profile:
         elif not host_bound and min(timeline.busy) < 0.6 * max(timeline.busy):
             busiest = timeline.labels[timeline.busy.index(max(timeline.busy))]
             notes.append(f"The stages are unequal. Move layers away from {busiest} with balance=.")
+        elif not host_bound and max(timeline.busy) < _BUSY_ENOUGH:
+            notes.append(
+                f"Even the busiest device is idle for {min(timeline.idle):.0%} of the time. If that is "
+                'within steps, use more chunks, or two stages on each device: schedule="interleaved".'
+            )
         return tuple(notes)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -18,13 +18,13 @@ from pipehelper.runtime.batch_norm import update_running_statistics
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.clock import Clock
 from pipehelper.runtime.gradients import Gradients
-from pipehelper.runtime.itinerary import B, Course, F, W
+from pipehelper.runtime.itinerary import Course
 from pipehelper.runtime.linear import worth_fusing
 from pipehelper.runtime.loans import Loans
 from pipehelper.runtime.passage import Shared
 from pipehelper.runtime.study import Study
 from pipehelper.runtime.turns import Job, Outcome, Turnstile
-from pipehelper.schedules import Schedule, Turn
+from pipehelper.schedules.schedule import B, F, Schedule, Turn, W
 
 if TYPE_CHECKING:
     from pipehelper.runtime.engine import Engine
@@ -107,7 +107,7 @@ class Step:
     def run(self, chunks: Sequence[Chunk], *, forward: bool = True, backward: bool) -> None:
         """Run the forwards that remain of `chunks`, or their backwards, or both in one schedule."""
         course, serial = self.course, self.study.is_serial
-        schedule = self._schedule(len(chunks), forward, backward, serial)
+        schedule = self._schedule(chunks, forward, backward, serial)
         jobs, over = self._jobs(schedule, chunks, forward, backward)
         if backward and self.on_worker_done is not None:
             schedule = self._with_last_turns(schedule, jobs, self.on_worker_done)
@@ -161,15 +161,16 @@ class Step:
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
             raise
 
-    def _schedule(self, chunks: int, forward: bool, backward: bool, serial: bool) -> Schedule:
+    def _schedule(self, chunks: Sequence[Chunk], forward: bool, backward: bool, serial: bool) -> Schedule:
         placement = tuple(self.course.workers[stage] for stage in self.survey.path)
+        count = len(chunks)
         if serial:
-            kinds, whole = [F] * forward + [B] * backward, schedules.build("sequential", placement, chunks)
+            kinds, whole = [F] * forward + [B] * backward, schedules.build("sequential", placement, count)
             orders = tuple(tuple(turn for turn in order if turn.kind in kinds) for order in whole.orders)
-            return Schedule(placement, chunks, orders)
+            return Schedule(placement, count, orders)
         if forward and backward:
-            return self.engine.training_schedule(self._kind, placement, chunks)
-        return (schedules.forward_only if forward else schedules.backward_only)(placement, chunks)
+            return self.engine.training_schedule(self._kind, placement, [chunk.batch for chunk in chunks])
+        return (schedules.forward_only if forward else schedules.backward_only)(placement, count)
 
     def _jobs(
         self, schedule: Schedule, chunks: Sequence[Chunk], forward: bool, backward: bool

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pipehelper.batch import tensors
+from pipehelper.batch.shapes import varying_dims
 from pipehelper.runtime.state import Snapshot, Watch
 from pipehelper.runtime.survey import Survey, longest_path, path_for
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Study:
     def __init__(self, engine: Engine, kind: Hashable, batches: Sequence[Any]) -> None:
         self._engine = engine
-        self._ragged = _varying_sizes(batches)
+        self._ragged = varying_dims(batches)
         self._kind = kind, self._ragged  # a size kept on the model does no harm until it varies
         known = engine.recall(self._kind)
         self.needs_scout = known is None
@@ -68,14 +68,3 @@ class Study:
             gate.module for gate in self._engine.wiring.gates if gate.stages and gate.module is not None
         ]
         return Watch(self._engine.model, layers, overlapping)
-
-
-def _varying_sizes(batches: Sequence[Any]) -> frozenset[tuple[int, int]]:
-    """The (tensor, dim) pairs in which the chunks differ."""
-    shapes = {tuple(tensor.shape for tensor in tensors(batch)) for batch in batches}
-    return frozenset(
-        (tensor, dim)
-        for tensor, variants in enumerate(zip(*shapes, strict=False))
-        for dim, sizes in enumerate(zip(*variants, strict=False))
-        if len(set(sizes)) > 1
-    )

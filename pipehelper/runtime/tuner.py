@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from pipehelper import schedules
 from pipehelper.runtime.clock import Reading
 from pipehelper.schedules import Costs, Kind, Schedule
+from pipehelper.schedules.planner import refit
 
 MEASURED_STEPS = 2
 _MOST_SCHEDULES = 32
+_ALIKE = 0.8  # chunks that are all above this share of the largest are planned as equals
 
 
 class Tuner:
@@ -28,15 +30,18 @@ class Tuner:
     def is_measuring(self) -> bool:
         return self._steps < MEASURED_STEPS and len(set(self.placement)) > 1
 
-    def schedule(self, chunks: int) -> Schedule:
+    def schedule(self, sizes: Sequence[float]) -> Schedule:
+        """For chunks of these sizes, relative to the largest."""
+        chunks = len(sizes)
+        if len(set(self.placement)) == 1:
+            return schedules.build("sequential", self.placement, chunks)
         if chunks not in self._schedules:
             if len(self._schedules) >= _MOST_SCHEDULES:
                 self._schedules.clear()
-            if len(set(self.placement)) == 1:
-                self._schedules[chunks] = schedules.build("sequential", self.placement, chunks)
-            else:
-                self._schedules[chunks] = schedules.auto(self.placement, chunks, self.costs, self._in_flight)
-        return self._schedules[chunks]
+            self._schedules[chunks] = schedules.auto(self.placement, chunks, self.costs, self._in_flight)
+        if min(sizes) > _ALIKE:
+            return self._schedules[chunks]
+        return refit(self._schedules[chunks], self.costs, self._in_flight, sizes)
 
     def learn(self, readings: Sequence[Reading]) -> None:
         self._readings += readings

@@ -84,6 +84,7 @@ class Stages(NamedTuple):
     weight: tuple[float, ...]
     transfer: tuple[float, ...]  # to the next stage; 0 where that is on the same device
     share: tuple[float, ...]  # of one chunk's activations on the stage's device
+    sizes: tuple[float, ...] = ()  # per chunk, if they differ: its part of the largest one's costs
 
     @classmethod
     def of(cls, placement: tuple[int, ...], costs: Costs | None = None) -> Stages:

@@ -17,6 +17,7 @@ from .costs import ROUNDING, Stages
 from .schedule import B, F, I, Schedule, Turn, W, stages_by_device
 
 FORWARD, INPUT, WEIGHT = range(3)
+LEAST_ROOM = 0.5  # that a chunk takes, however small: not all of a model's memory shrinks with its input
 
 
 class Policy(NamedTuple):
@@ -38,6 +39,8 @@ class Game:
 
     def __init__(self, stages: Stages, chunks: int, limits: Sequence[float], policy: Policy) -> None:
         self._stages, self._chunks, self._policy = stages, chunks, policy
+        self._sizes = stages.sizes or (1.0,) * chunks
+        self._bulks = [max(size, LEAST_ROOM) for size in self._sizes]
         hosted = stages_by_device(stages.placement)
         self._durations = [*itertools.chain(*zip(stages.forward, stages.input, stages.weight, strict=True))]
         tie = ROUNDING * sum(self._durations)
@@ -97,7 +100,7 @@ class Game:
             if start < now:
                 start = now
             if lane % 3 == FORWARD:
-                share = self._stages.share[lane // 3]
+                share = self._stages.share[lane // 3] * self._bulks[chunk]
                 if chunk - taken[lane + INPUT] >= windows[lane // 3]:
                     continue
                 if share > self._spare[device] and chunk > taken[self._exits[device]]:
@@ -116,23 +119,24 @@ class Game:
         """Run a turn, and return the device that gets its result."""
         stages, (stage, kind), chunk = self._stages, divmod(lane, 3), self._taken[lane]
         self._orders[device].append(lane)
-        self._clocks[device] = end = start + self._durations[lane]
+        self._clocks[device] = end = start + self._durations[lane] * self._sizes[chunk]
+        share = stages.share[stage] * self._bulks[chunk]
         self._taken[lane] += 1
         if kind == WEIGHT:
             heapq.heappop(self._owed[device])
-            self._room[device] += stages.share[stage]
+            self._room[device] += share
             return device
         if chunk + 1 == len(self._arrivals[lane]):
             self._open[device].remove(lane)
         if kind == FORWARD:
-            self._hold(device, lane, chunk, stages.share[stage])
+            self._hold(device, lane, chunk, share)
             onward = lane + 3 if lane + 3 < len(self._taken) else lane + INPUT
             return self._send(onward, end + stages.transfer[stage])
         if stages.weight[stage]:
             rank = self._policy.ranks[lane + 1] + self._policy.pace * chunk
             heapq.heappush(self._owed[device], (rank, lane + 1))
         else:
-            self._room[device] += stages.share[stage]
+            self._room[device] += share
         return self._send(lane - 3, end + stages.transfer[stage - 1]) if stage else device
 
     def _hold(self, device: int, lane: int, chunk: int, share: float) -> None:

@@ -56,10 +56,26 @@ def auto(placement: Sequence[int], chunks: int, costs: Costs, in_flight: Amounts
     for schedule in candidates:
         peaks = _peaks(schedule, stages)
         if all(held <= limit + 2 * ROUNDING for held, limit in zip(peaks, limits, strict=True)):
-            fitting.append((max(span.end for span in run(schedule, stages)), sum(peaks), schedule))
-    fastest = min(makespan for makespan, _, _ in fitting)
+            fitting.append((makespan(schedule, stages), sum(peaks), schedule))
+    fastest = min(time for time, _, _ in fitting)
     tied = [entry for entry in fitting if math.isclose(entry[0], fastest, rel_tol=1e-12)]
     return min(tied, key=lambda entry: entry[1])[2]
+
+
+def refit(schedule: Schedule, costs: Costs, in_flight: Sequence[float], sizes: Sequence[float]) -> Schedule:
+    """Improve on what `auto` planned, for chunks of unequal `sizes`, of which the largest is 1.
+
+    More small chunks fit the same memory, and cover the waits for large ones. The search is short, since the
+    sizes may be new at every step.
+    """
+    stages = Stages.of(schedule.placement, costs)._replace(sizes=tuple(sizes))
+    game = search(stages, schedule.chunks, in_flight, effort=0)
+    return game.schedule() if game.makespan < makespan(schedule, stages) * (1 - ROUNDING) else schedule
+
+
+def makespan(schedule: Schedule, stages: Stages) -> float:
+    """How long a valid schedule takes."""
+    return max(span.end for span in run(schedule, stages))
 
 
 def _peaks(schedule: Schedule, stages: Stages) -> list[float]:

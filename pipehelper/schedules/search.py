@@ -9,9 +9,10 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from .costs import ROUNDING, Stages
-from .greedy import Game, Policy
+from .greedy import LEAST_ROOM, Game, Policy
 from .schedule import stages_by_device
 
 # Where the search starts: (windows, ranking, patience, eager). Each was picked for adding the most to those
@@ -40,10 +41,10 @@ def search(stages: Stages, chunks: int, limits: Sequence[float], effort: int, fi
     Policies are tried on a shortened step, and only the best few `finalists` on the whole.
     """
     # A step has a start, a steady part and an end. A few rounds show all three, however long it is.
-    sample = min(chunks, max(24, 4 * len(set(stages.placement))))
+    sample = chunks if stages.sizes else min(chunks, max(24, 4 * len(set(stages.placement))))
     games = min(max(effort // (3 * len(stages.placement) * sample), _FEWEST_GAMES), _MOST_GAMES)
     tried: dict[Policy, Game] = {}
-    unbeatable = lower_bound(stages, sample) * (1 + ROUNDING)
+    unbeatable = 0.0 if stages.sizes else lower_bound(stages, sample) * (1 + ROUNDING)
     for policy in itertools.islice(_policies(stages, limits, tried), games):
         if policy not in tried:
             tried[policy] = Game(stages, sample, limits, policy)
@@ -79,7 +80,8 @@ def lower_bound(stages: Stages, chunks: int) -> float:
 def _policies(stages: Stages, limits: Sequence[float], tried: dict[Policy, Game]) -> Iterator[Policy]:
     """Yield the openings, then small changes to the best policy in `tried`, which the caller fills."""
     count = len(stages.placement)
-    rankings, windows = _rankings(stages), _windows(stages, limits)
+    bulk = fmean(max(size, LEAST_ROOM) for size in stages.sizes or [1.0])
+    rankings, windows = _rankings(stages), _windows(stages, [limit / bulk for limit in limits])
     for width, ranking, patience, eager in _OPENINGS:
         yield Policy(windows[width], *rankings[ranking], (patience,) * count, eager)
     dice = random.Random(0)

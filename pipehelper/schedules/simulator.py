@@ -51,6 +51,7 @@ def run(schedule: Schedule, stages: Stages, forward: bool = True) -> list[Span]:
     last = len(stages.placement) - 1
     whole = [input + weight for input, weight in zip(stages.input, stages.weight, strict=True)]
     durations = {F: stages.forward, B: whole, I: stages.input, W: stages.weight}
+    sizes = stages.sizes or (1.0,) * schedule.chunks
     # Ends are filed under F or B, the second for I too: whoever needs a gradient need not know which it was.
     ends: dict[tuple[int, Kind, int], float] = {}
     if not forward:
@@ -76,7 +77,7 @@ def run(schedule: Schedule, stages: Stages, forward: bool = True) -> list[Span]:
                     waiting.setdefault(needed, []).append(device)
                     break
                 clock = max(clock, ends[needed] + delay)
-            start, clock = clock, clock + durations[kind][stage]
+            start, clock = clock, clock + durations[kind][stage] * sizes[chunk]
             spans.append(Span(turn, device, start, clock))
             done = (stage, B if kind == I else kind, chunk)
             ends[done] = clock

@@ -1,5 +1,6 @@
 """Seeing a real run, and the `auto` schedule that learns from one."""
 
+import copy
 import json
 import time
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipehelper import Pipeline, schedules
+from pipehelper import Chunks, Pipeline, schedules
 from pipehelper.runtime.clock import Reading
 from pipehelper.runtime.profile import Profile
 from tests import support
@@ -52,6 +53,7 @@ def test_turns_are_labelled_in_torchs_profiler():
         ([(0, 10), (0, 10)], 0.5, ["The host is the limit", "fits one device"]),
         ([(0, 5), (5, 10)], 1.0, ["fits one device"]),
         ([(0, 10), (0, 4)], 1.0, ["away from cpu #0"]),
+        ([(0, 7), (3, 10)], 1.0, ["idle for 30%"]),
     ],
 )
 def test_the_profile_says_what_holds_a_step_back(spans, processor_share, advice):
@@ -88,6 +90,20 @@ def test_auto_keeps_to_its_memory(in_flight, most):
             peak <= limit for peak, limit in zip(profile.timeline.peak, pipe.plan.in_flight, strict=True)
         )
     assert max(pipe.plan.in_flight) == most
+
+
+@pytest.mark.parametrize(("constant", "most"), [(None, 3), (torch.zeros(2), 3), (torch.zeros(2, 50), 2)])
+def test_auto_holds_more_chunks_if_all_of_their_inputs_are_small(constant, most):
+    model = support.LanguageModel(2)
+    reference = copy.deepcopy(model)
+    pieces = [support.tokens(2, length) | {"other": constant} for length in (4, 4, 4, 16, 4, 4, 4, 4)]
+    for piece in pieces:
+        (support.language_loss(reference, piece) * (piece["labels"] != -100).sum()).backward()
+    pipe = Pipeline(model, ["cpu", "cpu"], balance=[1, 1])
+    with pipe.profile() as profile:
+        pipe.forward_backward(Chunks(pieces), support.language_loss, normalizer=1)
+    support.assert_same_gradients(model, reference)
+    assert min(3, max(profile.timeline.peak)) == most
 
 
 @pytest.mark.parametrize(("rows", "length", "chunks"), [(8, 2, 1), (8, 50, 3), (32, 64, 8), (3, 1024, 3)])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pipehelper.schedules import NAMES, Costs, auto, build, simulate, validate
 from pipehelper.schedules.costs import Stages
 from pipehelper.schedules.greedy import Game, Policy
+from pipehelper.schedules.planner import makespan, refit
 from pipehelper.schedules.search import lower_bound
 
 from .steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_way, placements
@@ -96,3 +97,35 @@ def test_memory_is_spent_only_where_it_pays():
 def test_bad_limits_are_refused(in_flight):
     with pytest.raises(ValueError, match="in_flight"):
         auto((0, 1), 4, Costs(), in_flight)
+
+
+def most_held(order, shares, sizes):
+    """Counted here, and not by the code under test. A small chunk takes at least half the room."""
+    held = most = 0
+    for stage, kind, chunk in order:
+        held += {"F": 1, "I": 0, "B": -1, "W": -1}[kind] * shares[stage] * max(sizes[chunk], 0.5)
+        most = max(most, held)
+    return most
+
+
+@settings(max_examples=60)
+@given(placements, st.lists(st.floats(0, 1), min_size=1, max_size=12), st.integers(1, 3), st.data())
+def test_an_order_for_unequal_chunks_is_valid_fits_and_is_no_slower(placement, sizes, most, data):
+    costs, limits = data.draw(costs_for(placement)), [most] * (max(placement) + 1)
+    as_equals = auto(placement, len(sizes), costs, limits)
+    schedule = refit(as_equals, costs, limits, sizes)
+    validate(schedule)
+    assert_in_chunk_order(schedule)
+    stages = Stages.of(placement, costs)._replace(sizes=tuple(sizes))
+    assert all(most_held(order, stages.share, sizes) <= most + 1e-8 for order in schedule.orders)
+    assert makespan(schedule, stages) <= makespan(as_equals, stages)
+
+
+def test_small_chunks_fill_the_waits_for_large_ones():
+    dice, line, costs = random.Random(0), (0, 1, 2, 3), Costs(weight=0)
+    as_equals, gains = auto(line, 16, costs), []
+    for _ in range(6):
+        sizes = [dice.uniform(0.125, 1) for _ in range(16)]
+        stages = Stages.of(line, costs)._replace(sizes=tuple(sizes))
+        gains.append(makespan(as_equals, stages) / makespan(refit(as_equals, costs, [4] * 4, sizes), stages))
+    assert statistics.mean(gains) > 1.08
