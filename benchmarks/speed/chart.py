@@ -31,7 +31,8 @@ def draw(section: Record) -> str:
         "never waiting for another.",
         f"Bars are medians of {section['rounds']} alternating rounds, and whiskers their quartiles. Every "
         "gradient and score was checked against the plain model's.",
-        "torch pipelining has stages cut by measured time, and the schedule that won a trial.",
+        "torch pipelining has stages cut by measured time, and the schedule that won a trial. So has tuned "
+        "pipehelper, by measured work; the other runs with its defaults.",
     ]
     parts = [
         _text(MARGIN, 38, "Speed, as a share of the ceiling", size=19, weight=600),

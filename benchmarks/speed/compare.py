@@ -15,7 +15,7 @@ from benchmarks.speed.timing import alternate
 from benchmarks.speed.workloads import WORKLOADS, Workload
 from pipehelper import schedules
 
-DEFAULT = ("pipehelper", "torch", "plain", "parlai", "one-at-a-time", "ceiling")
+DEFAULT = ("pipehelper", "tuned", "torch", "plain", "parlai", "one-at-a-time", "ceiling")
 CONTENDERS = (*DEFAULT, "torch-padded", *schedules.NAMES)
 
 _PADDING = {"torch": "; pads only what it sends", "torch-padded": "; all chunks padded to the longest row"}
@@ -70,6 +70,8 @@ def _in_this_process(
 ) -> AbstractContextManager[Contender]:
     devices = options.devices
     match entrant:
+        case "tuned":
+            return contenders.tuned(workload, devices)
         case "plain":
             return contenders.plain(workload, devices[0], machine.cores())
         case "parlai":

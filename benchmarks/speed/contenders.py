@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.speed import machine
 from benchmarks.speed.check import Named, gradients
+from benchmarks.speed.timing import WARMUP, hold_trial
 from benchmarks.speed.transformer import Transformer
 from benchmarks.speed.workloads import Batch, Workload, moved
 from pipehelper import Chunks, Pipeline, PipelineHelper
@@ -32,19 +33,36 @@ class DoesNotApply(Exception):
 
 @contextmanager
 def pipelined(
-    workload: Workload, devices: Sequence[torch.device], schedule: str = "auto", whole: bool = False
+    workload: Workload,
+    devices: Sequence[torch.device],
+    schedule: str = "auto",
+    whole: bool = False,
+    measured: bool = False,
 ) -> Iterator[Contender]:
-    """`Pipeline` with no setting but the chunks and the schedule. `whole` leaves the batch in one piece."""
+    """A `Pipeline`. `whole` leaves the batch in one piece, and `measured` passes it as an example."""
     model, batch = workload.model(), moved(workload.batch, devices[0])
     cut = Chunks([moved(chunk, devices[0]) for chunk in workload.chunks]) if workload.ragged else batch
     chunks = 1 if whole and not workload.ragged else workload.count
-    with Pipeline(model, devices, chunks=chunks, schedule=schedule) as pipe:
+    options = {"example": cut, "optimizer": "sgd" if workload.trains else "none"} if measured else {}
+    with Pipeline(model, devices, chunks=chunks, schedule=schedule, **options) as pipe:
 
         def run() -> Any:
             return pipe.forward_backward(cut) if workload.trains else pipe(**batch)["scores"]
 
         contender = _of_one_model(workload, model, devices, run)
-        yield contender._replace(note=lambda: f"layers {'+'.join(map(str, pipe.plan.balance))}")
+        yield contender._replace(note=lambda: f"{schedule}, layers {'+'.join(map(str, pipe.plan.balance))}")
+
+
+@contextmanager
+def tuned(workload: Workload, devices: Sequence[torch.device]) -> Iterator[Contender]:
+    """pipehelper with the care that torch gets: cut by measured work, under the winner of a trial."""
+    with ExitStack() as stack:
+        field = {
+            schedule: stack.enter_context(pipelined(workload, devices, schedule, measured=True))
+            for schedule in ("auto", "interleaved", "zb-v")  # one for each layout
+        }
+        winner, _ = hold_trial({name: entrant.step for name, entrant in field.items()}, WARMUP)
+        yield field[winner]
 
 
 @contextmanager

@@ -67,12 +67,14 @@ def _compare(records: Sequence[Record]) -> Iterator[str]:
             ),
         )
         yield _left_out(record)
-    leads = [lead.median for record in records if (lead := speed(record, "pipehelper", "torch"))]
-    if leads[1:]:
-        yield (
-            f"Against torch's best schedule on {len(leads)} workloads: "
-            f"{statistics.geometric_mean(leads):.2f}x as the geometric mean, {min(leads):.2f}x at the least."
-        )
+    for entrant in ("pipehelper", "tuned"):
+        leads = [lead.median for record in records if (lead := speed(record, entrant, "torch"))]
+        if leads[1:]:
+            mean = statistics.geometric_mean(leads)
+            yield (
+                f"{label(entrant)} against torch's best schedule on {len(leads)} workloads: "
+                f"{mean:.2f}x as the geometric mean, {min(leads):.2f}x at the least."
+            )
 
 
 def _emulated(records: Sequence[Record]) -> Iterator[str]:

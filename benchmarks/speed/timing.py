@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 WARMUP = 3  # the auto schedule measures during two steps, and plans before the third
+_TRIAL_ROUNDS = 4
 
 
 class Spread(NamedTuple):
@@ -65,3 +66,9 @@ def alternate(
                 runs[name]()
             seconds[name].append((clock() - start) / repeat)
     return seconds
+
+
+def hold_trial(runs: Mapping[str, Callable[[], object]], warmup: int) -> tuple[str, dict[str, list[float]]]:
+    """The fastest run's name, and all times. Noise only adds time, so each is judged by its best of a few."""
+    trial = alternate(runs, _TRIAL_ROUNDS, warmup=warmup)
+    return min(trial, key=lambda name: min(trial[name])), trial

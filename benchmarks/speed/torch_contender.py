@@ -18,7 +18,7 @@ from benchmarks.speed import machine
 from benchmarks.speed.contenders import Contender, DoesNotApply
 from benchmarks.speed.pieces import State
 from benchmarks.speed.processes import Processes
-from benchmarks.speed.timing import alternate
+from benchmarks.speed.timing import hold_trial
 from benchmarks.speed.torch_rank import Rank, Setup
 from benchmarks.speed.workloads import Workload, moved
 from pipehelper import schedules
@@ -98,23 +98,12 @@ def best_balance(
 
 
 def fastest(ranks: Processes, candidates: Sequence[Setup]) -> tuple[Contender, dict[str, list[float]]]:
-    """The winner among schedules for the workload that the ranks have loaded, and the times of the trial.
-
-    Each is timed once after a step to warm up, and the best two twice more.
-    """
+    """The winner among schedules for the workload that the ranks have loaded, and the times of the trial."""
     named = {setup.schedule: setup for setup in candidates}
     for setup in candidates:
         ranks.call("prepare", setup, True)
-    steps = {name: partial(ranks.call, "step", setup) for name, setup in named.items()}
-    trial: dict[str, list[float]] = {}
-    finalists = list(named)
-    if finalists[1:]:
-        trial = alternate(steps, 1, warmup=1)
-        finalists = sorted(trial, key=trial.__getitem__)[:2]
-        for name, seconds in alternate({name: steps[name] for name in finalists}, 2, warmup=0).items():
-            trial[name] += seconds
-        finalists.sort(key=lambda name: sorted(trial[name])[1])
-    return contender(ranks, named[finalists[0]]), trial
+    winner, trial = hold_trial({name: partial(ranks.call, "step", s) for name, s in named.items()}, warmup=1)
+    return contender(ranks, named[winner]), trial
 
 
 def contender(ranks: Processes, setup: Setup) -> Contender:
