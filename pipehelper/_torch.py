@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ pop_function_mode = torch._C._pop_torch_function_stack
 def version(tensor: Tensor) -> int | None:
     """How often the tensor was written in place. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
+
+
+writes: Callable[[Tensor], int] = attrgetter("_version")
+"""`version`, quickly, for a tensor that is known to keep a count."""
 
 
 def registered_modules(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -149,6 +154,12 @@ def profiles_this_thread() -> bool:
 # Autograd
 
 in_transform = torch._C._are_functorch_transforms_active
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    """A block that the `torch.func` transforms under way do not see."""
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
 def in_custom_function() -> bool:

@@ -14,13 +14,13 @@ from torch import Tensor
 from pipehelper import _torch
 from pipehelper.batch import map_tensors, named_leaves
 from pipehelper.runtime import randomness
-from pipehelper.runtime.itinerary import MARKER_GRADIENT, F, I, Itinerary, W
+from pipehelper.runtime.itinerary import MARKER_GRADIENT, Itinerary
 from pipehelper.runtime.linear import Account
 from pipehelper.runtime.links import Parcel
 from pipehelper.runtime.passage import Passage
 from pipehelper.runtime.survey import Scout
 from pipehelper.runtime.turns import Cancelled, Outcome
-from pipehelper.schedules import Turn
+from pipehelper.schedules.schedule import F, I, Turn, W
 
 if TYPE_CHECKING:
     from pipehelper.runtime.step import Step
@@ -68,7 +68,7 @@ class Chunk:
             self._step.ambient.settle_in()
             clock, account = self._step.course.clock, self._deferred.pop(turn.stage)
             reading = None if clock is None else clock.start(turn, account.worker)
-            account.pay()
+            account.pay(self.itinerary.stop_if_cancelled)
             if clock is not None and reading is not None:
                 clock.stop(reading)
         return Outcome([turn])
@@ -206,7 +206,7 @@ class Chunk:
             if account is not None and account.seal():
                 self._deferred[turn.stage] = account
             else:
-                over.append(turn._replace(kind=W))
+                over.append(Turn(turn.stage, W, turn.chunk))
         self.itinerary.end()
         if self.passage.guard is not None:
             self.passage.guard.end()

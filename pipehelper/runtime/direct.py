@@ -30,7 +30,7 @@ def call_directly(door: Door, args: Any, kwargs: Any) -> Any:
             return door(*args, **kwargs)
         home = first_device((args, kwargs))
         with glue.Switched(False):
-            delivery = porter.send((args, kwargs), door.device)
+            delivery = porter.send(args, kwargs, door.device)
             args, kwargs = delivery.receive()
         output = door(*args, **kwargs)
         with glue.Switched(False):

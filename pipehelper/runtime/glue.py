@@ -30,24 +30,8 @@ _LEFT_ALONE = {"grad", "backward", "__set__", "is_set_to", "view_as", "expand_as
 _LEFT_ALONE |= {"_has_compatible_shallow_copy_type"}
 _HOST_INTEGERS = {"_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _HOST_INTEGERS |= {"tensor_split"}
-_AUGMENTED = {
-    f"__i{op}__"
-    for op in [
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]
-}
+_AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__", "__imod__"}
+_AUGMENTED |= {"__ipow__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
 _AUTOCAST_LOWERS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _AUTOCAST_LOWERS |= {"multi_head_attention_forward"}
 _AUTOCAST_LOWERS |= {f"{op}{n}d" for op in ("conv", "conv_transpose") for n in (1, 2, 3)}

@@ -39,10 +39,9 @@ class Gradients:
 
     def add(self, parameter: Tensor, worker: int, gradient: Tensor) -> None:
         buffers = self._buffers.setdefault(parameter, {})
-        if (buffer := buffers.get((worker, gradient.device))) is None:
-            buffers[worker, gradient.device] = torch.empty_like(parameter, device=gradient.device).copy_(
-                gradient
-            )
+        device = gradient.device
+        if (buffer := buffers.get((worker, device))) is None:
+            buffers[worker, device] = torch.empty_like(parameter, device=device).copy_(gradient)
         else:
             buffer.add_(gradient)
 

@@ -3,12 +3,14 @@
 On leaving a stage the chunk leaves a marker in autograd's graph: a root of its own, joined to no activation.
 A backward pass on one thread runs nodes newest first, so each marker fires after all that the later stages
 did and before anything of its own stage. That is where the chunk takes the stage's backward turn.
+Between two layers of one stage, a marker only lets a cancelled step stop there.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +21,7 @@ from pipehelper.runtime.clock import Clock, Reading
 from pipehelper.runtime.links import Parcel
 from pipehelper.runtime.survey import longest_path
 from pipehelper.runtime.turns import Cancelled, Turnstile
-from pipehelper.schedules import Kind, Turn
-
-F, B, I, W = Kind.FORWARD, Kind.BACKWARD, Kind.INPUT, Kind.WEIGHT  # noqa: E741
+from pipehelper.schedules.schedule import B, F, I, Turn, W
 
 
 @dataclass(slots=True)
@@ -52,9 +52,10 @@ class Itinerary:
     def reach(self, stage: int, parcels: Sequence[Parcel] = ()) -> None:
         """Go to a layer of `stage`. A chunk that strays from the path stays in the turn that it has."""
         course = self.course
-        if course.turnstile.cancelled:
-            raise Cancelled
+        self.stop_if_cancelled()
         if stage == self.stage:
+            if course.marks and torch.is_grad_enabled():
+                self._markers.append(_mark(self.stop_if_cancelled))
             return
         self.stage = stage
         self.visits.append(stage)
@@ -62,7 +63,7 @@ class Itinerary:
             _make_current(course.devices[stage])
             return
         if course.marks:
-            self._markers.append(_mark(self, len(self.stops) - 1, parcels))
+            self._markers.append(_mark(partial(self._return_to, len(self.stops) - 1, parcels)))
         self.end()
         turn = Turn(position, F, self.chunk)
         if course.path is not None:
@@ -71,6 +72,10 @@ class Itinerary:
         for parcel in parcels:
             parcel.arrive()  # before the clock starts: waiting for a copy is idle time
         self.begin(turn, stage)
+
+    def stop_if_cancelled(self) -> None:
+        if self.course.turnstile.cancelled:
+            raise Cancelled
 
     def begin(self, turn: Turn, stage: int) -> None:
         course = self.course
@@ -110,6 +115,10 @@ class Itinerary:
             if (position := self._next_position(stage)) is not None:
                 self.stops.append(position)
 
+    def _return_to(self, stop: int, parcels: Sequence[Parcel]) -> None:
+        assert self.on_way_back is not None  # markers are roots of the chunk's own backward pass alone
+        self.on_way_back(stop, parcels)
+
     def _next_position(self, stage: int) -> int | None:
         path, after = self.course.path, self.stops[-1] + 1
         if path is None:
@@ -122,26 +131,24 @@ def _make_current(device: torch.device) -> None:
         torch.accelerator.set_device_index(device.index)
 
 
-def _mark(itinerary: Itinerary, stop: int, parcels: Sequence[Parcel]) -> Tensor:
-    if torch.is_grad_enabled():
-        return _marker(_ANCHOR, itinerary, stop, parcels)
-    with torch.inference_mode(False):  # turns gradients on: a reentrant checkpoint runs its forward without
-        return _marker(_ANCHOR, itinerary, stop, parcels)
+def _mark(on_way_back: Callable[[], None]) -> Tensor:
+    if torch.is_grad_enabled() and not _torch.in_transform():
+        return _marker(_ANCHOR, on_way_back)
+    # This turns gradients on: a reentrant checkpoint runs its forward without.
+    with _torch.outside_transforms(), torch.inference_mode(False):
+        return _marker(_ANCHOR, on_way_back)
 
 
 class _Marker(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, itinerary: Itinerary, stop: int, parcels: Sequence[Parcel]
-    ) -> Tensor:
-        ctx.place = itinerary, stop, parcels
+    def forward(ctx: Any, anchor: Tensor, on_way_back: Callable[[], None]) -> Tensor:
+        ctx.on_way_back = on_way_back
         return anchor.detach()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[None, None, None, None]:
-        itinerary, stop, parcels = ctx.place
-        itinerary.on_way_back(stop, parcels)
-        return None, None, None, None
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
+        ctx.on_way_back()
+        return None, None
 
 
 _marker = _torch.bare_apply(_Marker)

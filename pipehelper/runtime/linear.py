@@ -5,7 +5,7 @@ Zero-bubble schedules need that split. Every other kind of layer computes both a
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -139,11 +139,12 @@ class Account:
         return bool(self._pending)
 
     @torch.no_grad()
-    def pay(self) -> None:
+    def pay(self, stop_if_cancelled: Callable[[], None]) -> None:
         """Compute what was put off, freeing each activation as soon as it has served."""
         self.defers = False
         self._pending.reverse()
         while self._pending:
+            stop_if_cancelled()
             self.charge(self._pending.pop())
 
 

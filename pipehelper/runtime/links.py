@@ -37,7 +37,8 @@ class Link:
     def start(self, tensors: Sequence[Tensor], ready: torch.Event | None) -> tuple[list[Tensor], torch.Event]:
         """Queue copies behind `ready`, or else behind the source's work. The event is their arrival."""
         if self._outgoing is not None:
-            self._outgoing.wait_event(ready or torch.accelerator.current_stream(self.source).record_event())
+            ready = ready or torch.accelerator.current_stream(self.source.index).record_event()
+            self._outgoing.wait_event(ready)
         with _current(self._streams), _counting_versions():
             copies = [self._copy(tensor) for tensor in tensors]
         if self._outgoing is not None:
@@ -49,7 +50,7 @@ class Link:
         if self._incoming is None:
             arrival.synchronize()  # the host is the target
             return
-        compute = torch.accelerator.current_stream(self.target)
+        compute = torch.accelerator.current_stream(self.target.index)
         compute.wait_event(arrival)
         _keep_for(compute, copies)
 
@@ -114,9 +115,9 @@ class Links:
     def carry(self, tensor: Tensor, target: torch.device) -> Tensor:
         """Move a weight for good. It ends in the compute stream's memory, and avoids a faulty link."""
         is_peer = tensor.device != target and "cpu" not in (tensor.device.type, target.type)
-        return (tensor.cpu() if is_peer and self.between(tensor.device, target).through_host else tensor).to(
-            target
-        )
+        if is_peer and self.between(tensor.device, target).through_host:
+            tensor = tensor.cpu()
+        return tensor.to(target)
 
     def fence(self, source: torch.device | None = None) -> None:
         for link in list(self._links.values()):
@@ -131,6 +132,11 @@ class Parcel:
         self, links: Links, link: Link, tensors: Sequence[Tensor], ready: torch.Event | None
     ) -> None:
         self._trip = _Trip(links, link, [t.requires_grad and torch.is_grad_enabled() for t in tensors])
+        if _torch.in_transform() and any([*self._trip.differentiable, *map(_torch.is_transformed, tensors)]):
+            raise RuntimeError(
+                f"A torch.func transform, such as vmap or grad, cannot follow a tensor from {link.source} to "
+                f"{link.target}. Apply it within one layer, or use torch.autograd.grad."
+            )
         with torch.no_grad():
             self._trip.copies, self._trip.arrival = link.start(tensors, ready)
         self._token = _Send.apply(self._trip, *tensors) if any(self._trip.differentiable) else None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +16,7 @@ from pipehelper.batch import first_device
 from pipehelper.runtime import glue, randomness, targets
 from pipehelper.runtime.here import here
 from pipehelper.runtime.porter import Porter
-from pipehelper.runtime.recompute import Call, Recomputation, learn_which_inputs_are_lost
+from pipehelper.runtime.recompute import Call, Checkpointed, Recomputation, learn_which_inputs_are_lost
 
 if TYPE_CHECKING:
     from pipehelper.runtime.batch_norm import Moments
@@ -59,7 +60,7 @@ class Passage:
         self._glued = False
         self._last_layer: str | None = None
         self._visits: dict[Gate, int] = {}
-        self._checkpointed: dict[Gate, list[Call]] = {}
+        self._checkpointed = Checkpointed()
 
     @contextmanager
     def entered(self, glued: bool, forward: bool = False) -> Iterator[None]:
@@ -120,17 +121,19 @@ class Passage:
             self.watch.look(everywhere=stage != itinerary.stage)
         if self.scout is not None:
             self.scout.at_gate((args, kwargs), self.device)
-        if self.porter is None:
-            if itinerary is not None:
-                itinerary.reach(stage)
-            return self._run(gate, args, kwargs)
-
-        delivery = self.porter.send((args, kwargs), self.device, at_gate=True)
-        if itinerary is not None:
-            itinerary.reach(stage, delivery.parcels)
-        output = self._run(gate, *delivery.receive())
+        output = self._deliver(gate, args, kwargs, stage)
         if len(gate.stages) > 1 and gate in self._checkpointed:
-            self._checkpointed[gate][-1].source = first_device(args)
+            self._checkpointed.latest(gate).source = first_device(args)
+        return output
+
+    def _deliver(self, gate: Gate, args: Any, kwargs: Any, stage: int | None) -> Any:
+        """Run a layer on `self.device`, in the turn of `stage`. A replay has none: it stays in its turn."""
+        delivery = None if self.porter is None else self.porter.send(args, kwargs, self.device, at_gate=True)
+        if self.itinerary is not None and stage is not None:
+            self.itinerary.reach(stage, () if delivery is None else delivery.parcels)
+        if delivery is None:
+            return self._run(gate, args, kwargs, replay=stage is None)
+        output = self._run(gate, *delivery.receive(), replay=stage is None)
         delivery.hand_back()
         return output
 
@@ -144,14 +147,11 @@ class Passage:
             output = self.run_layer(gate, args, kwargs)
         else:
             call = Call(gate, self.device, None if dice is None else dice.seed)
-            output = (
-                Recomputation(self, call).run(args, kwargs)
-                if recomputed
-                else self.run_layer(gate, args, kwargs)
-            )
+            run = Recomputation(self, call).run if recomputed else partial(self.run_layer, gate)
+            output = run(args, kwargs)
             call.returned()
             if checkpointed:
-                self._checkpointed.setdefault(gate, []).append(call)
+                self._checkpointed.add(call)
         if dice is not None:
             dice.end()
         return output
@@ -180,67 +180,44 @@ class Passage:
         nth = self._visits[gate] = self._visits.get(gate, -1) + 1
         return gate.stages[nth % len(gate.stages)]
 
-    # Recomputation
+    # Running a layer again, for our checkpoint or for the model's
 
-    @contextmanager
-    def replaying(self, call: Call) -> Iterator[None]:
-        """The circumstances in which a layer that we recompute first ran, on whichever thread asks for it."""
-        dice = None if call.seed is None or self.dice is None else self.dice.fork(call.seed)
+    def recompute(self, call: Call, arguments: Callable[[], Any]) -> Any:
+        """Run a layer that we recompute as it first ran, on whichever thread asks for it."""
         device, self.device = self.device, call.device
         try:
-            with (
-                others_put_down(),
-                self._off_the_record(dice),
-                self.entered(glued=False),
-                call.rewound(),
-            ):
+            with others_put_down(), self._as_during(call) as dice, self.entered(glued=False):
                 if dice is not None:
                     dice.resume(call.gate.name, call.device)
-                yield
+                return self.run_layer(call.gate, *arguments())
         finally:
             self.device = device
 
     def _replay(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         """The model's own checkpoint runs a gate again. The backward pass takes the turns, not the gate."""
-        call = self._find_call(gate, first_device(args))
-        dice = None if call.seed is None or self.dice is None else self.dice.fork(call.seed)
-        with self._off_the_record(dice), call.rewound():
-            if gate.stages or gate in self._checkpointed:
-                self.device = call.device
+        if self.itinerary is not None and self.open_account is not None:
+            self.itinerary.stop_if_cancelled()
+        call = self._checkpointed.find(gate, first_device(args))
+        if gate.stages or gate in self._checkpointed:
+            self.device = call.device
+        with self._as_during(call) as dice:
             if not gate.stages:
                 output = self._run(gate, args, kwargs, replay=True)
             else:
                 with glue.Switched(False):
-                    output = self._replay_layer(gate, args, kwargs)
+                    output = self._deliver(gate, args, kwargs, None)
         if dice is not None:
             dice.leave_seeded()
         return output
 
-    def _replay_layer(self, gate: Gate, args: Any, kwargs: Any) -> Any:
-        if self.porter is None:
-            return self._run(gate, args, kwargs, replay=True)
-        delivery = self.porter.send((args, kwargs), self.device, at_gate=True)
-        args, kwargs = delivery.receive()
-        output = self._run(gate, args, kwargs, replay=True)
-        delivery.hand_back()
-        return output
-
-    def _find_call(self, gate: Gate, source: torch.device | None) -> Call:
-        """The call being replayed: the one that the restored seed points to, or else the latest like it."""
-        seed, calls = randomness.replayed_seed(), self._checkpointed.get(gate)
-        if not calls:  # a direct call's passage ended with its forward
-            return Call(gate, gate.device, seed)
-        call = max(reversed(calls), key=lambda c: (seed is not None and c.seed == seed, c.source == source))
-        calls.remove(call)
-        calls.insert(0, call)  # kept for a second backward pass
-        return call
-
     @contextmanager
-    def _off_the_record(self, dice: randomness.Dice | None) -> Iterator[None]:
-        kept = self.dice, self.scout
-        self.dice, self.scout = dice, None
+    def _as_during(self, call: Call) -> Iterator[randomness.Dice | None]:
+        """With the call's seed, attributes and buffers, and with nobody taking notes."""
+        dice = None if call.seed is None or self.dice is None else self.dice.fork(call.seed)
+        kept, self.dice, self.scout = (self.dice, self.scout), dice, None
         try:
-            yield
+            with call.rewound():
+                yield dice
         finally:
             if dice is not None:
                 dice.end()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from pipehelper.batch import map_tensors, write_back
+from pipehelper.batch.tree import Rebuilt, map_tensors, write_back
 from pipehelper.runtime.loans import Loans, is_weight
 from pipehelper.runtime.randomness import CPU
 from pipehelper.runtime.relay import Relay
@@ -21,10 +21,10 @@ class Porter:
         self.relay, self.loans = Relay(wiring.links), loans
         self._host_is_a_stage = CPU in wiring.devices
 
-    def send(self, arguments: Any, device: torch.device, at_gate: bool = False) -> Delivery:
+    def send(self, args: Any, kwargs: Any, device: torch.device, at_gate: bool = False) -> Delivery:
         """Start the copies. What a model hands a layer on the host is there on purpose, unless a stage is."""
         self.relay.write_back()
-        return Delivery(self, arguments, device, leave_on_host=at_gate and not self._host_is_a_stage)
+        return Delivery(self, args, kwargs, device, spare_host=at_gate and not self._host_is_a_stage)
 
     def before_write(self, tensor: Tensor) -> None:
         self.relay.before_write(tensor)
@@ -44,37 +44,26 @@ class Porter:
 class Delivery:
     """The arguments of one call. Their copies start before the wait for a turn, and are received after it."""
 
-    __slots__ = (
-        "_absent",
-        "_arguments",
-        "_device",
-        "_leave_on_host",
-        "_moved",
-        "_porter",
-        "_rebuilt",
-        "_shipments",
-        "parcels",
-    )
-
-    def __init__(self, porter: Porter, arguments: Any, device: torch.device, leave_on_host: bool) -> None:
-        self._porter, self._arguments, self._device, self._leave_on_host = (
-            porter,
-            arguments,
-            device,
-            leave_on_host,
-        )
+    def __init__(
+        self, porter: Porter, args: Any, kwargs: Any, device: torch.device, spare_host: bool
+    ) -> None:
+        self._porter, self._device, self._spare_host = porter, device, spare_host
+        # One tuple, which is the quickest to walk. A callee gets `kwargs` of its own, and cannot edit ours.
+        self._given, self._names = (*args, *kwargs.values()), tuple(kwargs)
         self._absent: list[Tensor] = []
-        self._rebuilt: list[Any] = []
-        self._moved = map_tensors(self._there, arguments, rebuilt=self._rebuilt)
+        self._rebuilt: list[Rebuilt] = []
+        self._moved = map_tensors(self._there, self._given, rebuilt=self._rebuilt)
         self._shipments = porter.relay.send(self._absent, device) if self._absent else []
         self.parcels = [shipment.parcel for shipment in self._shipments]
 
-    def receive(self) -> Any:
-        if not self._shipments:
-            return self._moved
-        self._porter.relay.receive(self._shipments)
-        self._rebuilt.clear()
-        return map_tensors(self._there, self._arguments, rebuilt=self._rebuilt)
+    def receive(self) -> tuple[Any, Any]:
+        """`args` and `kwargs`, on the device."""
+        if self._shipments:
+            self._porter.relay.receive(self._shipments)
+            self._rebuilt.clear()
+            self._moved = map_tensors(self._there, self._given, rebuilt=self._rebuilt)
+        count = len(self._moved) - len(self._names)
+        return self._moved[:count], dict(zip(self._names, self._moved[count:], strict=True))
 
     def hand_back(self) -> None:
         """Repeat on the caller's arguments what the call did to our copies of them."""
@@ -88,7 +77,7 @@ class Delivery:
             if tensor.is_inference():  # we could not tell afterwards that the layer wrote to it
                 relay.before_write(tensor)
             return tensor
-        if (self._leave_on_host and source == CPU) or tensor.is_meta:
+        if (self._spare_host and source == CPU) or tensor.is_meta:
             return tensor
         if isinstance(tensor, nn.Parameter):
             return self._porter.loans.borrow(tensor, self._device)

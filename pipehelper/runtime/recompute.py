@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pipehelper import _torch
 from pipehelper.batch import map_tensors, snapshot, tensors
+from pipehelper.runtime.randomness import replayed_seed
 
 if TYPE_CHECKING:
     from pipehelper.runtime.gates import Gate
@@ -63,6 +64,26 @@ class Call:
                 _torch.own_buffers(module)[name] = buffer
 
 
+class Checkpointed(dict["Gate", list[Call]]):
+    """One chunk's calls that lay inside the model's own checkpoints, which do not say what they replay."""
+
+    def add(self, call: Call) -> None:
+        self.setdefault(call.gate, []).append(call)
+
+    def latest(self, gate: Gate) -> Call:
+        return self[gate][-1]
+
+    def find(self, gate: Gate, source: torch.device | None) -> Call:
+        """The call being replayed: the one that the restored seed points to, or else the latest like it."""
+        seed, calls = replayed_seed(), self.get(gate)
+        if not calls:  # a direct call's passage ended with its forward
+            return Call(gate, gate.device, seed)
+        call = max(reversed(calls), key=lambda c: (seed is not None and c.seed == seed, c.source == source))
+        calls.remove(call)
+        calls.insert(0, call)  # kept for a second backward pass
+        return call
+
+
 class Recomputation:
     """A call of a layer that keeps its inputs and drops its activations."""
 
@@ -93,8 +114,7 @@ class Recomputation:
                 return passage.run_layer(self._call.gate, args, kwargs)
             finally:
                 passage.hooks = expected
-        with self._passage.replaying(self._call):
-            return self._passage.run_layer(self._call.gate, *self._spare(self._arguments))
+        return self._passage.recompute(self._call, lambda: self._spare(self._arguments))
 
     def _spare(self, arguments: Any) -> Any:
         """A copy of all that might change: the layer may append to a cache, or overwrite its input."""

@@ -22,7 +22,7 @@ from pipehelper.runtime.links import Links, Parcel
 class _Copies:
     original: weakref.ref[Tensor]
     version: int | None
-    on: dict[torch.device, tuple[Tensor, int | None]] = field(default_factory=dict)  # oldest first
+    on: dict[torch.device, tuple[Tensor, int]] = field(default_factory=dict)  # oldest first
 
 
 @dataclass(slots=True)
@@ -75,14 +75,12 @@ class Relay:
         """Bring originals up to date with copies that were written in place."""
         for copies in list(self._copies.values()):
             for device, (copy, version) in copies.on.items():
-                if _torch.version(copy) != version and (original := copies.original()) is not None:
+                if _torch.writes(copy) != version and (original := copies.original()) is not None:
                     self._links.fence(original.device)
                     original.copy_(self._links.move(copy, original.device))
                     self._links.fence(device)  # the next layer may write to the copy again
-                    copies.version, copies.on = (
-                        _torch.version(original),
-                        {device: (copy, _torch.version(copy))},
-                    )
+                    copies.version = _torch.version(original)
+                    copies.on = {device: (copy, _torch.writes(copy))}
                     break
 
     def before_write(self, tensor: Tensor) -> None:
@@ -114,7 +112,7 @@ class Relay:
             table[key] = _Copies(
                 weakref.ref(original, lambda _: table.pop(key, None)), _torch.version(original)
             )
-        table[key].on[copy.device] = copy, _torch.version(copy)
+        table[key].on[copy.device] = copy, _torch.writes(copy)
 
 
 def _serves(copy: Tensor, original: Tensor) -> bool:

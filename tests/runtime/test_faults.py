@@ -214,9 +214,10 @@ def test_an_output_that_is_dropped_frees_its_activations(devices, backward):
 @pytest.mark.skipif(
     threading.current_thread() is not threading.main_thread(), reason="signals go to the main thread"
 )
+@pytest.mark.parametrize("balance", [[1, 1], [2]], ids=["between stages", "within a stage"])
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_ctrl_c_waits_for_the_running_layer_and_no_other(phase):
-    bench, seen = Bench(["cpu", "cpu"], "sequential"), []
+def test_ctrl_c_waits_for_the_running_layer_and_no_other(phase, balance):
+    bench, seen = Bench(["cpu", "cpu"], "sequential", balance=balance), []
 
     def interrupt(*where):
         seen.append(where)
@@ -241,6 +242,27 @@ def test_ctrl_c_waits_for_the_running_layer_and_no_other(phase):
         signal.signal(signal.SIGINT, previous)
     assert seen[-1] == "finished"
     bench.check_recovery()
+
+
+def test_a_failed_step_computes_no_more_deferred_gradients(monkeypatch):
+    script, paying, paid = Script(), threading.Event(), []
+    pipe = Pipeline(script.model(4), ["cpu", "cpu"], chunks=2, schedule="zb-h1", balance=[1, 3], timeout=60)
+
+    def add_product(_, weight, worker, *factors):
+        if worker == 1:
+            paid.append(weight)
+            paying.set()
+            time.sleep(0.3)
+
+    def fail(*where):
+        if where == ("backward", 0, 1) and paying.wait(20):
+            raise Fault
+
+    script.action = fail
+    monkeypatch.setattr(Gradients, "add_product", add_product)
+    with pytest.raises(Fault):
+        pipe.forward_backward(numbered(2), script.loss)
+    assert len(paid) == 1  # of the three in that turn
 
 
 def test_a_stall_is_reported_and_the_pipeline_outlives_it():

@@ -201,3 +201,19 @@ def test_a_head_that_was_replaced_afterwards_is_pointed_out(accelerators):
     pipe.model.head = nn.Linear(WIDTH, support.VOCABULARY)
     with pytest.warns(UserWarning, match="head.weight is on a device that has no stage"):
         pipe.forward_backward(support.tokens(), support.language_loss)
+
+
+def jacobian_penalty(model, x):
+    return torch.func.vmap(torch.func.jacrev(model))(x).square().mean()
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+def test_a_func_transform_spans_stages(schedule):
+    model, x = support.mlp(4), torch.randn(8, support.WIDTH)
+    support.assert_trains_like_unsplit(model, ["cpu", "cpu"], x, jacobian_penalty, schedule=schedule)
+
+
+def test_a_func_transform_across_devices_is_refused(accelerators):
+    pipe = Pipeline(support.mlp(4), ["cpu", accelerators[0]], chunks=2)
+    with pytest.raises(RuntimeError, match=r"torch.func transform.*from cpu to"):
+        pipe.forward_backward(torch.randn(8, support.WIDTH), jacobian_penalty)
