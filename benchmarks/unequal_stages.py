@@ -17,7 +17,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipehelper.schedules import NAMES, Costs, auto, build, layout, simulate
-from pipehelper.schedules.costs import Stages
+from pipehelper.schedules.costs import StageCosts
 from pipehelper.schedules.search import lower_bound
 
 # The proportions of the 6.2B model in Qi et al., "Zero Bubble Pipeline Parallelism".
@@ -89,7 +89,7 @@ def cases(sizes: list[tuple[int, int]] = SIZES) -> Iterator[Case]:
 
 def measure(case: Case) -> Outcome:
     _, _, placement, chunks, costs = case
-    stages = Stages.of(placement, costs)
+    stages = StageCosts.of(placement, costs)
     timelines = {name: simulate(build(name, placement, chunks), costs) for name in NAMES}
     limit = max(1, *timelines["1f1b"].peak)
     fitting = {name: line.makespan for name, line in timelines.items() if max(line.peak) <= limit + 1e-9}

@@ -22,7 +22,7 @@ import torch
 import transformers
 
 from pipehelper import Pipeline
-from pipehelper._text import read_text
+from pipehelper._text import read_text  # private: in a script of your own, use Path.read_text
 from pipehelper.integrations.transformers import PipelineTrainer, load
 
 IGNORED = -100

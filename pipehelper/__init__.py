@@ -8,13 +8,13 @@ from pipehelper._version import __version__
 if TYPE_CHECKING:
     from pipehelper.batch import Along, Chunks, Whole
     from pipehelper.batch_size import ConstantBatchSize, RampUpBatchSize
+    from pipehelper.calls.training import StepResult
+    from pipehelper.calls.verification import Verification
     from pipehelper.checkpoint import load_checkpoint, save_checkpoint
     from pipehelper.helper import PipelineHelper, PipelineWorkItem
     from pipehelper.pipeline import Pipeline
     from pipehelper.placement import Plan
     from pipehelper.runtime.profile import Profile
-    from pipehelper.training import StepResult
-    from pipehelper.verification import Verification
 
 __all__ = [
     "Along",
@@ -43,8 +43,8 @@ _HOMES = {
     "pipeline": ("Pipeline",),
     "placement": ("Plan",),
     "runtime.profile": ("Profile",),
-    "training": ("StepResult",),
-    "verification": ("Verification",),
+    "calls.training": ("StepResult",),
+    "calls.verification": ("Verification",),
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

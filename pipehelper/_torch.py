@@ -34,7 +34,7 @@ def registered_modules(module: nn.Module) -> dict[str, nn.Module | None]:
 
 
 def move_own_tensors(module: nn.Module, device: torch.device | str) -> None:
-    """Like ``module.to(device)``, but the submodules stay where they are."""
+    """Like `module.to(device)`, but the submodules stay where they are."""
     nn.Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
 
 
@@ -93,6 +93,11 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 # Compiling
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """TorchScript is on its way out of PyTorch, and its class may follow."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def is_compiled(function: object) -> bool:
@@ -255,7 +260,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-# Traced graphs
+# Operators and traced graphs
+
+_aten = torch.ops.aten
+ITEM, CAST = _aten._local_scalar_dense.default, _aten._to_copy.default
+UNSAFE_VIEW, GROUPED_MM = _aten._unsafe_view.default, _aten._grouped_mm.default
+PACK, UNPACK = "_pack_padded_sequence", "_pad_packed_sequence"  # as a function mode sees them
+COMPARE_TYPES = "_has_compatible_shallow_copy_type"
 
 
 def operator_arguments(target: object) -> Sequence[Any]:

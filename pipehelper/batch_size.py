@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from pipehelper.batch.markers import whole_number
+from pipehelper._numbers import whole_number
 
 
 class BatchSize:
@@ -41,7 +41,7 @@ class BatchSize:
         return self.global_batch_size // (self.micro_batch_size * self.data_parallel_size)
 
     def size_at(self, consumed_samples: int) -> int:
-        """The global batch size of the step that starts after ``consumed_samples``."""
+        """The global batch size of the step that starts after `consumed_samples`."""
         return self.final_batch_size
 
     def step(self) -> None:
@@ -63,9 +63,9 @@ class BatchSize:
     def loader(
         self, dataset: Any, *, shuffle: bool = False, seed: int = 0, rank: int = 0, **options: Any
     ) -> DataLoader[Any]:
-        """A ``DataLoader`` whose batches have these sizes. Call :meth:`step` after each.
+        """A `DataLoader` whose batches have these sizes. Call `step` after each.
 
-        One pass runs from ``consumed_samples`` to the end of that epoch, so a restored run goes on where it
+        One pass runs from `consumed_samples` to the end of that epoch, so a restored run goes on where it
         stopped. An epoch's last batch is filled from the next epoch: none is short and no sample is dropped.
 
         Args:
@@ -73,7 +73,7 @@ class BatchSize:
             shuffle: Whether each epoch has a random order of its own.
             seed: Fixes those orders. Give every replica the same.
             rank: This replica's number. It gets its share of each global batch.
-            **options: Passed on to ``DataLoader``, such as ``collate_fn`` and ``num_workers``.
+            **options: Passed on to `DataLoader`, such as `collate_fn` and `num_workers`.
         """
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise TypeError(
@@ -81,12 +81,12 @@ class BatchSize:
                 "From a stream, take global_batch_size samples for each step yourself."
             )
         if not len(dataset):
-            raise ValueError("the dataset is empty.")
+            raise ValueError("The dataset is empty.")
         if whole_number("rank", rank, least=0) >= self.data_parallel_size:
             raise ValueError(
                 f"rank must be below data_parallel_size ({self.data_parallel_size}), not {rank}."
             )
-        for size in self._first_sizes():  # Now, rather than hours into the run.
+        for size in self._first_sizes():  # now, rather than hours into the run
             self._check_divisible(size)
         sampler = _Batches(self, len(dataset), whole_number("seed", seed) if shuffle else None, rank)
         # Each pass draws a seed. Drawn from the default generator, it would shift a restored run's dropout.
@@ -98,10 +98,10 @@ class BatchSize:
         return {"consumed_samples": self.consumed_samples}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        """Go on from what :meth:`state_dict` returned."""
+        """Go on from what `state_dict` returned."""
         if "consumed_samples" not in state_dict:
             raise ValueError(
-                f"the state of a batch size has 'consumed_samples'; this has {list(state_dict)}."
+                f"The state of a batch size has 'consumed_samples'; this has {list(state_dict)}."
             )
         self.update(state_dict["consumed_samples"], consistency_check=False)
 
@@ -119,7 +119,7 @@ class BatchSize:
         unit = self.micro_batch_size * self.data_parallel_size
         if size % unit:
             raise ValueError(
-                f"the global batch size {size} is not divisible by micro_batch_size "
+                f"The global batch size {size} is not divisible by micro_batch_size "
                 f"({self.micro_batch_size}) times data_parallel_size ({self.data_parallel_size}). "
                 f"Make every size a multiple of {unit}."
             )
@@ -173,7 +173,7 @@ class RampUpBatchSize(BatchSize):
             )
 
     def size_at(self, consumed_samples: int) -> int:
-        """The global batch size of the step that starts after ``consumed_samples``."""
+        """The global batch size of the step that starts after `consumed_samples`."""
         if whole_number("consumed_samples", consumed_samples, least=0) >= self.samples:
             return self.final_batch_size
         rises = (self.final_batch_size - self.start) // self.increment
@@ -230,6 +230,6 @@ class _Batches(Sampler[list[int]]):
 
 def _generator(*numbers: int) -> torch.Generator:
     seed = 0
-    for number in numbers:  # Mixed, so that seed 1 is not seed 0 an epoch later.
+    for number in numbers:  # mixed, so that seed 1 is not seed 0 an epoch later
         seed = (seed * 1_000_003 + number) % 2**63
     return torch.Generator().manual_seed(seed)

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipehelper.batch import map_tensors
+from pipehelper.placement.devices import accelerators
 
 _HEADER = "pipehelper"
 _VERSION = 1
@@ -31,18 +32,18 @@ _ABANDONED_AFTER_SECONDS = 3600
 def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
     """Save named objects and the random generators. A save that fails or is killed leaves the last one whole.
 
-    The file is a ``torch.save`` of a dict with these names, and loads with ``weights_only=True``.
+    The file is a `torch.save` of a dict with these names, and loads with `weights_only=True`.
 
     Args:
         path: The file to write. Missing folders are made.
-        **objects: Anything with ``state_dict`` (a model, optimizer, scaler, scheduler or batch size), a
-            ``torch.Generator``, or a plain value such as the step.
+        **objects: Anything with `state_dict` (a model, optimizer, scaler, scheduler or batch size), a
+            `torch.Generator`, or a plain value such as the step.
 
     Raises:
         TypeError: A value could not be loaded again without running code from the file.
     """
     if _HEADER in objects:
-        raise ValueError(f"the name {_HEADER!r} is taken by the checkpoint's own header. Choose another.")
+        raise ValueError(f"The name {_HEADER!r} is taken by the checkpoint's own header. Choose another.")
     target = Path(path).resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file in it, such as {Path(path, 'last.pt')}.")
@@ -60,7 +61,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
         except (pickle.PickleError, AttributeError, TypeError) as error:
             names = ", ".join(repr(name) for name, value in contents.items() if not _is_plain(value))
             raise TypeError(
-                f"cannot save {names}: a checkpoint holds only tensors, numbers, strings, and lists, tuples "
+                f"Cannot save {names}: a checkpoint holds only tensors, numbers, strings, and lists, tuples "
                 "and dicts of them. Convert the value, or give it state_dict and load_state_dict methods."
             ) from error
 
@@ -71,7 +72,7 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
     A file that is damaged or does not fit is refused, and the objects stay as they were.
 
     Args:
-        path: A file that :func:`save_checkpoint` wrote.
+        path: A file that `save_checkpoint` wrote.
         **objects: The objects to restore, under the names that they were saved with. Any may be left out.
 
     Returns:
@@ -128,9 +129,9 @@ def _load(item: Any, state: Any) -> None:
 
 
 def _signature(item: Any) -> dict[str, Any]:
-    """What a state does not say about its owner, and its ``load_state_dict`` does not check."""
+    """What a state does not say about its owner, and its `load_state_dict` does not check."""
     if isinstance(item, nn.Module):
-        return {"class": "Module"}  # Keys and shapes decide.
+        return {"class": "Module"}  # keys and shapes decide
     signature: dict[str, Any] = {"class": type(item).__name__}
     if isinstance(item, Optimizer):
         signature["shapes"] = [[list(p.shape) for p in group["params"]] for group in item.param_groups]
@@ -177,8 +178,9 @@ def _same(one: Tensor, other: Tensor) -> bool:
 
 def _generator_states() -> dict[str, Any]:
     states = {"python": random.getstate(), "cpu": torch.get_rng_state()}
-    for device, module in _accelerators():
-        if getattr(module, "is_initialized", lambda: True)():  # A run on the CPU should not start a GPU.
+    for device in accelerators():
+        module = torch.get_device_module(device)
+        if getattr(module, "is_initialized", lambda: True)():  # a run on the CPU should not start a GPU
             states[str(device)] = module.get_rng_state(device)
     return states
 
@@ -186,17 +188,9 @@ def _generator_states() -> dict[str, Any]:
 def _restore_generators(states: dict[str, Any]) -> None:
     random.setstate(states["python"])
     torch.set_rng_state(states["cpu"])
-    for device, module in _accelerators():
+    for device in accelerators():
         if str(device) in states:
-            module.set_rng_state(states[str(device)], device)
-
-
-def _accelerators() -> list[tuple[torch.device, Any]]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return []
-    module = torch.get_device_module(accelerator)
-    return [(torch.device(accelerator.type, i), module) for i in range(torch.accelerator.device_count())]
+            torch.get_device_module(device).set_rng_state(states[str(device)], device)
 
 
 def _is_plain(value: Any) -> bool:
@@ -223,10 +217,10 @@ def _write(contents: dict[str, Any], path: Path) -> None:
 
 @contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
-    """Yield a new name beside ``target``, which takes its place in one step if the block succeeds."""
+    """Yield a new name beside `target`, which takes its place in one step if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 32}.partial"):
-        with suppress(OSError):  # A recent one may belong to another process that is still writing.
+        with suppress(OSError):  # a recent one may belong to another process that is still writing
             if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 leftover.unlink()
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
@@ -237,7 +231,7 @@ def _replacing(target: Path) -> Iterator[Path]:
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
-    with suppress(OSError):  # Makes the rename survive a power cut, where the system allows it.
+    with suppress(OSError):  # makes the rename survive a power cut, where the system allows it
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -246,7 +240,7 @@ def _replacing(target: Path) -> Iterator[Path]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:  # Opened once, in case a save replaces it meanwhile.
+    with path.open("rb") as file:  # opened once, in case a save replaces it meanwhile
         try:
             with zipfile.ZipFile(file) as archive:  # torch.load does not verify the checksums of tensors.
                 if damaged := archive.testzip():
@@ -255,7 +249,7 @@ def _read(path: Path) -> dict[str, Any]:
             contents = torch.load(file, map_location="cpu", weights_only=True)
         except MemoryError:
             raise
-        except Exception as error:  # Damage shows as almost any error of the zip and pickle readers.
+        except Exception as error:  # damage shows as almost any error of the zip and pickle readers
             raise ValueError(
                 f"{path} is damaged, cut short or no checkpoint, so nothing was loaded. Use an earlier one."
             ) from error

@@ -1,4 +1,4 @@
-"""ParlAI's interface: the model's own ``forward`` drives the pipeline."""
+"""ParlAI's interface: the model's own `forward` drives the pipeline."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from pipehelper._spread import spread_lists
+from pipehelper._numbers import whole_number
 from pipehelper.batch import fixed, map_tensors
-from pipehelper.batch.markers import whole_number
 from pipehelper.batch.rows import Source
-from pipehelper.placement import resolve_devices
+from pipehelper.placement.devices import accelerators, resolve_devices
+from pipehelper.placement.spread import spread_lists
 
 Chunk = TypeVar("Chunk")
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,7 +35,7 @@ class PipelineWorkItem(NamedTuple):
 
 
 class PipelineHelper:
-    """Spread a model's layers over devices, and order the work of a ``forward`` that loops over chunks.
+    """Spread a model's layers over devices, and order the work of a `forward` that loops over chunks.
 
     Example:
         >>> def forward(self, x):
@@ -52,12 +52,12 @@ class PipelineHelper:
         devices: The devices to use. By default every accelerator, else the CPU.
 
     Attributes:
-        devices: Their names, such as ``'cuda:0'``.
+        devices: Their names, such as `'cuda:0'`.
         num_devices: How many they are.
     """
 
     def __init__(self, devices: Iterable[str | int | torch.device] | None = None) -> None:
-        if devices is None and not _accelerator_count():
+        if devices is None and not accelerators():
             devices = ["cpu"]
         self.devices = [str(device) for device in resolve_devices(devices)]
         self.num_devices = len(self.devices)
@@ -65,19 +65,19 @@ class PipelineHelper:
 
     @staticmethod
     def check_compatibility(opt: Mapping[str, Any]) -> None:
-        """Raise ``RuntimeError`` if ``opt['multiprocessing']`` is true, unless ``PARLAI_FORCE_MP`` is set."""
+        """Raise `RuntimeError` if `opt['multiprocessing']` is true, unless `PARLAI_FORCE_MP` is set."""
         if opt.get("multiprocessing") and not os.environ.get("PARLAI_FORCE_MP"):
             raise RuntimeError(
-                "model parallelism and multiprocessing would each claim every GPU. Turn one of them off, "
+                "Model parallelism and multiprocessing would each claim every GPU. Turn one of them off, "
                 "or give each process its own devices and set PARLAI_FORCE_MP=1."
             )
 
     def make_parallel(self, model: Model) -> Model:
-        """Spread each ``nn.ModuleList`` of ``model`` over the devices, in place, and return the model.
+        """Spread each `nn.ModuleList` of `model` over the devices, in place, and return the model.
 
         Each list is cut so that the fullest device holds as few bytes as possible, counting what earlier
-        lists and calls put there. Lists get ``is_model_parallel = True``, and their layers ``_mp_gpu``, the
-        name of their device. A list with a true ``model_parallel_exempt`` is not spread. Its layers, like
+        lists and calls put there. Lists get `is_model_parallel = True`, and their layers `_mp_gpu`, the
+        name of their device. A list with a true `model_parallel_exempt` is not spread. Its layers, like
         the rest, go to the first device, unless they are on one of the accelerators in use already.
 
         If a move fails, the model is left as it was.
@@ -104,13 +104,13 @@ class PipelineHelper:
 
     @staticmethod
     def split(item: Chunk, split_size: int | None = None, dim: int = 0) -> list[Chunk]:
-        """Cut ``item`` into chunks of the same structure, whose tensors are views.
+        """Cut `item` into chunks of the same structure, whose tensors are views.
 
-        ``None``, scalars and tensors with one row go to every chunk. Each chunk has containers of its own.
+        `None`, scalars and tensors with one row go to every chunk. Each chunk has containers of its own.
 
         Args:
             item: Any nesting of tensors and plain values.
-            split_size: The rows of each chunk; the last may be short. By default :meth:`guess_split_size`.
+            split_size: The rows of each chunk; the last may be short. By default `guess_split_size`.
             dim: The dimension that holds the rows.
 
         Raises:
@@ -119,12 +119,12 @@ class PipelineHelper:
         main = fixed.rows_source(item, dim)
         if split_size is None:
             split_size = _split_size(main, None)
-        least = 0 if main and not main.rows else 1  # As torch.split has it.
+        least = 0 if main and not main.rows else 1  # as torch.split has it
         return fixed.split(item, main, whole_number("split_size", split_size, least=least), dim)
 
     @staticmethod
     def join(items: Sequence[Chunk], dim: int = 0) -> Chunk:
-        """Concatenate chunks leaf by leaf along ``dim``. What :meth:`split` shared comes back once.
+        """Concatenate chunks leaf by leaf along `dim`. What `split` shared comes back once.
 
         Raises:
             IndexError: There are no chunks.
@@ -138,25 +138,25 @@ class PipelineHelper:
 
     @staticmethod
     def chunk_to(chunk: Chunk, device: str | int | torch.device) -> Chunk:
-        """Return ``chunk`` with every tensor on ``device``. The original is not changed."""
+        """Return `chunk` with every tensor on `device`. The original is not changed."""
         return map_tensors(lambda tensor: tensor.to(device), chunk, caches=True)
 
     @staticmethod
     def schedule_work_items(layers: Iterable[nn.Module], chunks: Sized) -> Iterator[PipelineWorkItem]:
         """Yield each chunk's visit to each stage, in an order that keeps all devices busy.
 
-        A stage is a run of layers on one device. Chunk ``c`` reaches stage ``s`` at tick ``c + s``.
+        A stage is a run of layers on one device. Chunk `c` reaches stage `s` at tick `c + s`.
         Accelerators work behind the host's back, so the items of one tick run at the same time.
 
         Args:
-            layers: A list that :meth:`make_parallel` has spread.
-            chunks: What :meth:`split` returned. Its items may be replaced while iterating.
+            layers: A list that `make_parallel` has spread.
+            chunks: What `split` returned. Its items may be replaced while iterating.
         """
         tags: list[Any] = []
         for number, layer in enumerate(layers):
             if not hasattr(layer, "_mp_gpu"):
                 raise RuntimeError(
-                    f"layer {number} has no device. Call PipelineHelper().make_parallel(model) first, "
+                    f"Layer {number} has no device. Call PipelineHelper().make_parallel(model) first, "
                     "with the layers in an nn.ModuleList that is not model_parallel_exempt."
                 )
             tags.append(layer._mp_gpu)
@@ -168,11 +168,7 @@ class PipelineHelper:
                 yield PipelineWorkItem(chunk, list(stages[stage][1]), stages[(stage + 1) % len(stages)][0])
 
 
-def _accelerator_count() -> int:
-    return torch.accelerator.device_count() if torch.accelerator.is_available() else 0
-
-
 def _split_size(main: Source | None, devices: int | None) -> int:
-    devices = _accelerator_count() if devices is None else whole_number("num_gpus", devices, least=0)
+    devices = len(accelerators()) if devices is None else whole_number("num_gpus", devices, least=0)
     rows = main.rows if main else 1
     return rows if devices <= 1 else max(1, rows // (2 * devices))

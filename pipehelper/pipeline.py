@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from pipehelper import _torch, generation, inference, training, verification
+from pipehelper import _torch
 from pipehelper.batch import Cut, cut
+from pipehelper.calls import generation, inference, training, verification
+from pipehelper.calls.training import ComputeLoss, StepResult
+from pipehelper.calls.verification import Verification
 from pipehelper.placement import Plan, default_chunks, make_plan, place, remove_dispatch_hooks
 from pipehelper.replicas import Replicas, check_group, has_no_rows, wrappers
 from pipehelper.runtime import forwards
@@ -21,8 +24,6 @@ from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.gates import COMPILE_THE_LAYERS
 from pipehelper.runtime.profile import Profile, record
 from pipehelper.runtime.wiring import open_links
-from pipehelper.training import ComputeLoss, StepResult
-from pipehelper.verification import Verification
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -96,7 +96,7 @@ def test_unfit_values(make, message):
 
 
 def test_unfit_types():
-    with pytest.raises(TypeError, match="must be an integer"):
+    with pytest.raises(TypeError, match="must be a whole number"):
         ConstantBatchSize(8.0, 1)
     with pytest.raises(TypeError, match="length and indexing"):
         ConstantBatchSize(8, 1).loader(iter(range(8)))

@@ -103,7 +103,7 @@ def test_it_is_an_ordinary_file_and_any_part_loads(tmp_path):
 @pytest.mark.parametrize("value", [numpy.float32(1), SimpleNamespace(), lambda: 0, iter([]), os])
 def test_a_value_that_would_not_load_is_refused_when_saving(path, value):
     save_checkpoint(path, step=1)
-    with pytest.raises(TypeError, match="cannot save 'odd':"):
+    with pytest.raises(TypeError, match="Cannot save 'odd':"):
         save_checkpoint(path, step=2, model=nn.Linear(1, 1), odd={"inside": value})
     assert load_checkpoint(path) == {"step": 1} and os.listdir(path.parent) == [path.name]
 

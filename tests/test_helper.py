@@ -58,7 +58,7 @@ def test_arbitrary_chunks_are_joined_or_refused_in_our_words(chunks, dim):
     try:
         assert type(join(chunks, dim)) is type(chunks[0])
     except (TypeError, ValueError) as error:
-        assert str(error).startswith("cannot join chunks[i]")
+        assert str(error).startswith("Cannot join chunks[i]")
 
 
 @settings(max_examples=60)
@@ -94,7 +94,7 @@ def test_work_items_come_in_parlais_order(placement, count, expected):
 
 def test_an_untagged_layer_raises_at_the_first_iteration():
     items = PipelineHelper.schedule_work_items([nn.Identity()], [X])
-    with pytest.raises(RuntimeError, match=r"layer 0 .*make_parallel"):
+    with pytest.raises(RuntimeError, match=r"Layer 0 .*make_parallel"):
         next(items)
 
 
@@ -127,7 +127,7 @@ def test_the_refusals_that_parlais_tests_demand():
 def test_other_unfit_arguments():
     with pytest.raises(ValueError, match="split_size must be at least 1"):
         split(X, 0)
-    with pytest.raises(TypeError, match="split_size must be an integer"):
+    with pytest.raises(TypeError, match="split_size must be a whole number"):
         split(X, 2.5)
     with pytest.raises(IndexError, match=r"batch\[0\] of shape \[8, 3\] has no dimension 2"):
         split((X,), 2, dim=2)

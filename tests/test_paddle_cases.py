@@ -301,7 +301,7 @@ def test_micro_dataset(two, data, piece):
     [
         ([X, LABELS[:4]], r"batch\[1\] has shape \[4\], but the batch has 6 rows"),
         ([Chunks(X.split(2)), Chunks(X.split(3))], "has 2 pieces, but the batch has 3"),
-        ([None, None], "the batch is empty"),
+        ([None, None], "The batch is empty"),
     ],
 )
 def test_micro_dataset_refusals(data, message):

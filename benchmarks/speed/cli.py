@@ -7,17 +7,15 @@ import os
 import shlex
 import sys
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks.speed import chart, compare, emulated, machine, memory, overhead, tables, torch_contender
 from benchmarks.speed.workloads import SIZES, WORKLOADS
 from pipehelper import schedules
-from pipehelper.placement import resolve_devices
+from pipehelper.cli.arguments import count, device_list
 
 PROGRAM = "python -m benchmarks.speed"
 COMMANDS: dict[str, Any] = {"compare": compare, "emulated": emulated, "overhead": overhead, "memory": memory}
@@ -101,13 +99,13 @@ def _parser() -> ArgumentParser:
     def measuring(name: str, rounds: int, workloads: Sequence[str] = ()) -> ArgumentParser:
         story = COMMANDS[name].__doc__
         sub = commands.add_parser(name, help=story.splitlines()[0], description=story)
-        sub.add_argument("--rounds", type=_count, default=rounds, help=f"default: {rounds}")
+        sub.add_argument("--rounds", type=count, default=rounds, help=f"default: {rounds}")
         sub.add_argument("--json", type=Path, metavar="FILE", help="keep raw results, beside other commands'")
         sub.add_argument("--quick", dest="size", action="store_const", const="quick", help="toy sizes")
         sub.set_defaults(devices=[])
         if workloads:
             sub.add_argument("--size", choices=SIZES, help="default: by the kind of device")
-            sub.add_argument("--devices", type=_devices, default="cpu,cpu", help="as in cuda:0,cuda:1")
+            sub.add_argument("--devices", type=device_list, default="cpu,cpu", help="as in cuda:0,cuda:1")
             several(sub, "--workload", WORKLOADS, workloads)
         return sub
 
@@ -120,10 +118,10 @@ def _parser() -> ArgumentParser:
     sub = measuring("compare", 4, list(WORKLOADS))
     several(sub, "--contender", compare.CONTENDERS, f"{' '.join(compare.DEFAULT)}, and 1f1b on transformer")
     several(sub, "--torch-schedule", torch_contender.SCHEDULES, "all that apply; the fastest competes")
-    sub.add_argument("--chunks", type=_count, default=8, help="the batch grows with them; default: 8")
+    sub.add_argument("--chunks", type=count, default=8, help="the batch grows with them; default: 8")
 
     sub = measuring("emulated", 7)
-    sub.add_argument("--workers", type=_count, nargs="+", default=[4, 8], help="default: 4 8")
+    sub.add_argument("--workers", type=count, nargs="+", default=[4, 8], help="default: 4 8")
     several(sub, "--schedule", ["auto", *schedules.NAMES], ["auto", "1f1b", "zb-h1", "zb-v"])
 
     sub = measuring("overhead", 21, ["transformer"])
@@ -133,22 +131,9 @@ def _parser() -> ArgumentParser:
     sub = measuring("memory", 1, ["transformer", "distilgpt2"])
     several(sub, "--contender", ["pipehelper", "torch"], ["pipehelper", "torch"])
     several(sub, "--schedule", memory.COUNTERPARTS, ["1f1b", "gpipe"])
-    sub.add_argument("--chunks", type=_count, default=8, help="the batch grows with them; default: 8")
+    sub.add_argument("--chunks", type=count, default=8, help="the batch grows with them; default: 8")
 
     sub = commands.add_parser("chart", help="Print kept results as Markdown, and draw those of compare.")
     sub.add_argument("--json", type=Path, metavar="FILE", required=True, help="what other commands kept")
     sub.add_argument("--output", type=Path, default="docs/images/speed.svg", help="default: %(default)s")
     return parser
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _devices(text: str) -> list[torch.device]:
-    try:
-        return list(resolve_devices([name.strip() for name in text.split(",")]))
-    except ValueError as error:
-        raise ArgumentTypeError(str(error)) from None

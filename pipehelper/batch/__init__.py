@@ -1,4 +1,4 @@
-"""Private. Walk, cut and join nested batches. This package knows tensors, but no threads or streams."""
+"""Walk, cut and join nested batches. This package knows tensors, but no threads or streams. Private."""
 
 from pipehelper.batch.cutting import Cut, cut, uncut
 from pipehelper.batch.joining import join

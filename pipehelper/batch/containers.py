@@ -19,7 +19,7 @@ from torch import nn
 
 
 class Attribute(str):
-    """A key in a path that is spelt ``.name`` rather than ``['name']``."""
+    """A key in a path that is spelt `.name` rather than `['name']`."""
 
     __slots__ = ()
 
@@ -37,14 +37,14 @@ class Kind:
         return zip(self.keys(node), self.values(node), strict=True)
 
     def build(self, node: Any, values: Sequence[Any]) -> Any:
-        """Return a container like ``node`` that holds ``values`` under the same keys."""
+        """Return a container like `node` that holds `values` under the same keys."""
         raise NotImplementedError
 
     def is_mutable(self, node: Any) -> bool:
         return False
 
     def edit(self, node: Any, before: dict[Any, Any], after: dict[Any, Any]) -> None:
-        """Make in ``node`` the changes that lead from the entries ``before`` to those ``after``."""
+        """Make in `node` the changes that lead from the entries `before` to those `after`."""
         raise NotImplementedError
 
 
@@ -57,7 +57,7 @@ class _Tuple(Kind):
         cls = type(node)
         if cls is tuple:
             return tuple(values)
-        if hasattr(cls, "n_sequence_fields"):  # A structseq, such as the result of torch.max.
+        if hasattr(cls, "n_sequence_fields"):  # a structseq, such as the result of torch.max
             return cls(values)
         return with_attributes(tuple.__new__(cls, values), attributes(node))
 
@@ -95,10 +95,10 @@ class _Mapping(Kind):
         if isinstance(node, UserDict):
             return with_attributes(object.__new__(cls), attributes(node) | {"data": entries})
         try:
-            return cls(entries)  # A shallow copy would share its hidden storage with the original.
+            return cls(entries)  # a shallow copy would share its hidden storage with the original
         except TypeError as error:
             raise TypeError(
-                f"cannot rebuild a {cls.__name__}, since {cls.__name__}(a_dict) fails. Pass a dict instead."
+                f"Cannot rebuild a {cls.__name__}, since {cls.__name__}(a_dict) fails. Pass a dict instead."
             ) from error
 
     def is_mutable(self, node: Any) -> bool:
@@ -112,7 +112,7 @@ class _Mapping(Kind):
 
 
 class _Object(Kind):
-    """All of an object's attributes. A dataclass's fields alone would miss what ``__post_init__`` derived."""
+    """All of an object's attributes. A dataclass's fields alone would miss what `__post_init__` derived."""
 
     def keys(self, node: Any) -> Iterable[Hashable]:
         return map(Attribute, attributes(node))
@@ -138,7 +138,7 @@ TUPLE, LIST, MAPPING, OBJECT = _Tuple(), _List(), _Mapping(), _Object()
 
 @functools.lru_cache(maxsize=1024)
 def kind_of(cls: type, caches: bool = False) -> Kind | None:
-    """The kind of container that instances of ``cls`` are, or ``None`` if they are leaves."""
+    """The kind of container that instances of `cls` are, or `None` if they are leaves."""
     if issubclass(cls, (torch.Tensor, torch.Size, nn.Module)):
         return None
     if is_cache(cls) and not caches:
@@ -153,16 +153,16 @@ def kind_of(cls: type, caches: bool = False) -> Kind | None:
 
 
 def is_cache(cls: type) -> bool:
-    """Whether ``cls`` is a key-value cache, or a layer of one, as transformers writes them."""
+    """Whether `cls` is a key-value cache, or a layer of one, as transformers writes them."""
     return callable(getattr(cls, "reorder_cache", None)) and not issubclass(cls, nn.Module)
 
 
 def attributes(node: object) -> dict[str, Any]:
-    """The instance's own attributes, from its slots and its ``__dict__``."""
+    """The instance's own attributes, from its slots and its `__dict__`."""
     cls: type = type(node)
     found = {}
     for name, slot in _slots(cls).items():
-        with suppress(AttributeError):  # A slot that was never set.
+        with suppress(AttributeError):  # a slot that was never set
             found[name] = slot.__get__(node)
     if cls.__dictoffset__:
         found.update(vars(node))
@@ -195,7 +195,7 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
 
 
 def with_attributes(node: Any, values: dict[str, Any]) -> Any:
-    """Set attributes past any ``__setattr__``, and return ``node``."""
+    """Set attributes past any `__setattr__`, and return `node`."""
     cls: type = type(node)
     slots = _slots(cls)
     for name, value in values.items():
@@ -213,7 +213,7 @@ def _dict_like(node: dict[Any, Any], entries: dict[Any, Any]) -> Any:
         base.__setitem__(new, key, value)
     if isinstance(node, defaultdict):
         new.default_factory = node.default_factory
-    if getattr(node, "__dict__", None) is node:  # The idiom for a dict with attribute access.
+    if getattr(node, "__dict__", None) is node:  # the idiom for a dict with attribute access
         new.__dict__ = new
         return new
     # ModelOutput and its like keep each entry a second time, as an attribute.

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from pipehelper._numbers import whole_number
 from pipehelper.batch.containers import Attribute, extras, kind_of, with_attributes
-from pipehelper.batch.markers import Along, Chunks, Marker, Whole, check_count, whole_number
+from pipehelper.batch.markers import Along, Chunks, Marker, Whole, check_chunk_count
 from pipehelper.batch.rows import Source, holds_rows, is_per_row, main_source, sources
 from pipehelper.batch.tree import MAX_DEPTH, SCALARS, Path, describe, leaves, map_instances, too_deep
 
@@ -35,13 +36,13 @@ class Cut:
 def cut(
     batch: Any, chunks: int | Callable[[Tensor], int], *, main_input: str | None = None, call: bool = False
 ) -> Cut:
-    """Cut a batch into chunks whose sizes differ by at most one row, or as its ``Chunks`` say.
+    """Cut a batch into chunks whose sizes differ by at most one row, or as its `Chunks` say.
 
     Args:
         batch: Any nesting of tensors, markers and plain values.
         chunks: The most chunks to make, or a function from the tensor that defines the rows to that number.
         main_input: The key, at any depth, of the tensor that defines the rows; by default the first tensor.
-        call: Whether the batch is the ``(args, kwargs)`` of a call, which errors then name as such.
+        call: Whether the batch is the `(args, kwargs)` of a call, which errors then name as such.
 
     Raises:
         ValueError: The batch is empty, contains itself, or has tensors whose rows disagree.
@@ -62,7 +63,7 @@ def cut(
 
 
 def uncut(batch: Any) -> Any:
-    """The batch without its ``Whole`` and ``Along`` markers, or ``None`` if it is already in ``Chunks``."""
+    """The batch without its `Whole` and `Along` markers, or `None` if it is already in `Chunks`."""
     if any(isinstance(source.value, Chunks) for source in sources(batch)):
         return None
     return Cutter([1], None).cut(batch)[0]
@@ -74,7 +75,7 @@ class Cutter:
     Args:
         rows: The rows of each chunk. With a single chunk nothing is cut, so nothing is refused.
         main: Where the rows came from, for errors.
-        call: Whether the batch is ``(args, kwargs)``.
+        call: Whether the batch is `(args, kwargs)`.
         independent: Whether autograd should treat the pieces of a tensor as unrelated. Ordinary views share
             a version counter, so editing one chunk in place would invalidate what the others saved.
     """
@@ -88,7 +89,7 @@ class Cutter:
         self._pieces: dict[tuple[int, int], tuple[Tensor, Sequence[Tensor]]] = {}
 
     def cut(self, node: Any, dim: int = 0, path: Path = (), depth: int = 0) -> list[Any]:
-        """What each chunk gets of ``node``."""
+        """What each chunk gets of `node`."""
         if depth > MAX_DEPTH:
             raise too_deep()
         if isinstance(node, Tensor):
@@ -109,9 +110,7 @@ class Cutter:
         entries = zip(*columns, strict=True) if columns else [()] * self.count
         chunks = [kind.build(node, values) for values in entries]
         if cls not in (dict, tuple, list) and self.count > 1:
-            for name, value in extras(
-                node
-            ).items():  # Such as the tokens that a BatchEncoding has for each row.
+            for name, value in extras(node).items():  # such as a BatchEncoding's tokens for each row
                 pieces = self.cut(value, dim, (*path, Attribute(name)), depth + 1)
                 for chunk, piece in zip(chunks, pieces, strict=True):
                     with_attributes(chunk, {name: piece})
@@ -125,7 +124,7 @@ class Cutter:
         if self.count == 1:
             return (tensor,)
         key = id(tensor), dim
-        if key in self._pieces:  # A tensor that is passed twice stays one tensor in each chunk.
+        if key in self._pieces:  # a tensor that is passed twice stays one tensor in each chunk
             return self._pieces[key][1]
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise self._uncuttable(f"{'nested' if tensor.is_nested else 'sparse'} tensor", path)
@@ -175,7 +174,7 @@ class Cutter:
 
 
 def _own(node: Any, depth: int) -> Any:
-    """``node`` with containers of its own and no markers."""
+    """`node` with containers of its own and no markers."""
     return Cutter([1], None).cut(node, depth=depth + 1)[0]
 
 
@@ -191,7 +190,7 @@ def _name(path: Path, call: bool) -> str:
 
 def _even_rows(total: int, most: int) -> list[int]:
     count = min(total, whole_number("chunks", most, least=1))
-    check_count(count)
+    check_chunk_count(count)
     size, longer = divmod(total, count)
     return [size + 1] * longer + [size] * (count - longer)
 
@@ -199,7 +198,7 @@ def _even_rows(total: int, most: int) -> list[int]:
 def _rows_of_pieces(
     found: list[Source], main_input: str | None, call: bool
 ) -> tuple[Source | None, list[int]]:
-    """The rows of a batch that has ``Chunks`` in it, and the tensor that they were read from."""
+    """The rows of a batch that has `Chunks` in it, and the tensor that they were read from."""
     marked = [source for source in found if isinstance(source.value, Chunks)]
     marked.sort(key=lambda source: main_input not in source.path)
     beside = main_source([s for s in found if isinstance(s.value, Tensor) and s.rows != 1], main_input)
@@ -211,18 +210,18 @@ def _rows_of_pieces(
             counted.append((mains[0], [main.rows for main in mains if main]))
         elif any(mains) and beside is None and len(marked) == 1:
             raise ValueError(
-                f"piece {mains.index(None)} of {_name(marker.path, call)} has no tensor with rows, "
+                f"Piece {mains.index(None)} of {_name(marker.path, call)} has no tensor with rows, "
                 "though others do. Leave empty pieces out."
             )
         if all(isinstance(piece, list) and piece for piece in pieces) and (beside or not all(mains)):
-            counted.append((None, [len(piece) for piece in pieces]))  # Lists with an item for each row.
+            counted.append((None, [len(piece) for piece in pieces]))  # lists with an item for each row
     count = len(marked[0].value.pieces)
     if beside is None:
         return counted[0] if counted else (None, [1] * count)
     _refuse_no_rows(beside, call)
     fitting = [(main or beside, rows) for main, rows in counted if sum(rows) == beside.rows]
     if fitting or counted:
-        return (fitting or counted)[0]  # Where nothing fits, cutting names the tensor that disagrees.
+        return (fitting or counted)[0]  # where nothing fits, cutting names the tensor that disagrees
     if beside.rows < count:
         raise ValueError(
             f"{_name(marked[0].path, call)} has {count} pieces, but {_name(beside.path, call)} has only "
@@ -243,7 +242,7 @@ def _main_of_piece(piece: Any, path: Path, main_input: str | None, call: bool) -
 def _refuse_no_rows(main: Source, call: bool) -> None:
     if not main.rows:
         raise ValueError(
-            f"the batch is empty: {_name(main.path, call)} has shape {list(main.value.shape)}. "
+            f"The batch is empty: {_name(main.path, call)} has shape {list(main.value.shape)}. "
             "Skip batches that have no rows."
         )
 
@@ -251,10 +250,10 @@ def _refuse_no_rows(main: Source, call: bool) -> None:
 def _refuse_no_tensor(batch: Any, most: int | Callable[[Tensor], int], call: bool) -> None:
     found = leaves(batch)
     if all(leaf is None for leaf in found):
-        raise ValueError("the batch is empty. Pass at least one tensor.")
+        raise ValueError("The batch is empty. Pass at least one tensor.")
     if not callable(most) and most > 1:
-        Cutter([1, 1], None, call=call).cut(batch)  # An object that cannot be cut is the better explanation.
+        Cutter([1, 1], None, call=call).cut(batch)  # an object that cannot be cut is the better explanation
         raise ValueError(
-            f"the batch has no tensor with rows to cut into {most} chunks. "
+            f"The batch has no tensor with rows to cut into {most} chunks. "
             "Cut it yourself and pass Chunks([...]), or use a single chunk."
         )

@@ -1,4 +1,4 @@
-"""Split by a fixed number of rows and join along a stated dimension, as ``PipelineHelper`` does."""
+"""Split by a fixed number of rows and join along a stated dimension, as `PipelineHelper` does."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipehelper._numbers import whole_number
 from pipehelper.batch.cutting import Cutter
 from pipehelper.batch.joining import Joiner, all_equal
-from pipehelper.batch.markers import Chunks, check_count, whole_number
+from pipehelper.batch.markers import Chunks, check_chunk_count
 from pipehelper.batch.rows import Source, sources
 from pipehelper.batch.tree import Path, describe, named_leaves
 
 
 def rows_source(item: Any, dim: int) -> Source | None:
-    """The first tensor that does not merely broadcast along ``dim``, else the first that does."""
+    """The first tensor that does not merely broadcast along `dim`, else the first that does."""
     first = None
     for source in sources(item, whole_number("dim", dim)):
         if isinstance(source.value, Chunks):
@@ -37,16 +38,16 @@ def rows_source(item: Any, dim: int) -> Source | None:
 
 
 def split(item: Any, main: Source | None, size: int, dim: int) -> list[Any]:
-    """Cut ``item`` into chunks of ``size`` rows, of which the last may be short."""
+    """Cut `item` into chunks of `size` rows, of which the last may be short."""
     if main is None or not main.rows:
         return _Splitter([0], main).cut(item, dim)
     full, rest = divmod(main.rows, size)
-    check_count(full + bool(rest))
+    check_chunk_count(full + bool(rest))
     return _Splitter([size] * full + [rest] * bool(rest), main).cut(item, dim)
 
 
 def concatenate(items: Sequence[Any], dim: int) -> Any:
-    """Undo :func:`split`."""
+    """Undo `split`."""
     return _Concatenator(items, dim).join(items)
 
 
@@ -62,7 +63,7 @@ class _Splitter(Cutter):
 
 
 class _Concatenator(Joiner):
-    """Concatenates every tensor, other than those that ``split`` gave to all chunks."""
+    """Concatenates every tensor, other than those that `split` gave to all chunks."""
 
     root = "chunks[i]"
     remedy = "Give every chunk the same structure, with tensors that differ only along that dimension."
@@ -77,7 +78,7 @@ class _Concatenator(Joiner):
             if (size := first.shape[dim]) != 1 and first is not parts[-1]:
                 return torch.cat(parts, dim)
         except (RuntimeError, IndexError, TypeError):
-            pass  # Explained below, or mended if the chunks are on different devices.
+            pass  # explained below, or mended if the chunks are on different devices
         self.require(Tensor, parts, path)
         if not first.ndim:
             if not all_equal(parts):
@@ -88,7 +89,7 @@ class _Concatenator(Joiner):
 
     def _was_shared(self, parts: Sequence[Tensor], size: int | None) -> bool:
         rows = self.rows
-        if not rows:  # With nothing else to go by, the caller means a concatenation.
+        if not rows:  # with nothing else to go by, the caller means a concatenation
             return False
         if all(part is parts[0] for part in parts):
             return size == 1 or rows != [size] * len(parts)

@@ -18,12 +18,7 @@ from pipehelper.batch.tree import MAX_DEPTH, Path, describe, leaves, too_deep
 
 
 def join(
-    outputs: Sequence[Any],
-    rows: Sequence[int],
-    *,
-    dim: int = 0,
-    weights: Sequence[float] | None = None,
-    sum_losses: bool = False,
+    outputs: Sequence[Any], rows: Sequence[int], *, dim: int = 0, weights: Sequence[float] | None = None
 ) -> Any:
     """Join what a model returned for each chunk. Gradients flow, and each leaf keeps its device.
 
@@ -32,7 +27,6 @@ def join(
         rows: The rows of each chunk.
         dim: Where to look for the rows first.
         weights: What each chunk's loss is a mean over; by default its rows.
-        sum_losses: Whether losses are added up rather than averaged.
 
     Raises:
         ValueError: The outputs differ in structure, or a leaf's shapes and values do not say how to join it.
@@ -41,11 +35,11 @@ def join(
     weights = rows if weights is None else weights
     if not outputs or not len(outputs) == len(rows) == len(weights):
         raise ValueError(
-            f"cannot join {len(outputs)} outputs with {len(rows)} row counts and {len(weights)} weights."
+            f"Cannot join {len(outputs)} outputs with {len(rows)} row counts and {len(weights)} weights."
         )
     if len(outputs) == 1:
         return outputs[0]
-    return _OutputJoiner(rows, dim, weights, sum_losses).join(outputs)
+    return _OutputJoiner(rows, dim, weights).join(outputs)
 
 
 class Joiner:
@@ -63,7 +57,7 @@ class Joiner:
         raise NotImplementedError
 
     def join(self, parts: Sequence[Any], path: Path = ()) -> Any:
-        """Join what the chunks hold at ``path``."""
+        """Join what the chunks hold at `path`."""
         first = parts[0]
         cls: type = type(first)
         kind = kind_of(cls, True)
@@ -83,7 +77,7 @@ class Joiner:
             if type(column[0]) is Tensor:
                 values.append(self.tensors(column, (*path, key)))
             elif key == "batch_size" and is_cache(cls) and list(column) == self.rows:
-                values.append(sum(column))  # A static cache notes its rows.
+                values.append(sum(column))  # a static cache notes its rows
             else:
                 values.append(self.join(column, (*path, key)))
         if cls in (tuple, list) or not extras(first):
@@ -122,22 +116,22 @@ class Joiner:
                 raise ValueError(self.cannot(path, reason))
 
     def cannot(self, path: Path, reason: str) -> str:
-        return f"cannot join {describe(path, self.root)}: {reason}. {self.remedy}"
+        return f"Cannot join {describe(path, self.root)}: {reason}. {self.remedy}"
 
     def _has_value_per_row(self, parts: Sequence[Any]) -> bool:
         if not parts[0] or isinstance(parts[0][0], Tensor) or [len(part) for part in parts] != self.rows:
             return False
-        if isinstance(parts[0], list) and len(set(self.rows)) > 1:  # Lengths that follow the rows settle it.
+        if isinstance(parts[0], list) and len(set(self.rows)) > 1:  # lengths that follow the rows settle it
             return not any(map(holds_rows, leaves(parts)))
         return is_per_row(parts)
 
     def _dicts(self, parts: Sequence[Any], path: Path) -> dict[Any, Any] | None:
-        """Join plain dicts that have the same keys, the usual case, in few steps. Else return ``None``."""
+        """Join plain dicts that have the same keys, the usual case, in few steps. Else return `None`."""
         keys = list(parts[0])
         for part in parts:
             if type(part) is not dict or len(part) != len(keys):
                 return None
-        if len(keys) < 2:  # An itemgetter of one key returns no tuple.
+        if len(keys) < 2:  # an itemgetter of one key returns no tuple
             return None
         try:
             columns = zip(keys, zip(*map(itemgetter(*keys), parts)))  # noqa: B905
@@ -174,12 +168,12 @@ class _OutputJoiner(Joiner):
         "use forward_backward and return what you need from compute_loss."
     )
 
-    def __init__(self, rows: Sequence[int], dim: int, weights: Sequence[float], sum_losses: bool) -> None:
+    def __init__(self, rows: Sequence[int], dim: int, weights: Sequence[float]) -> None:
         self._rows, self._total, self.dim = list(rows), sum(rows), dim
-        self.weights, self.sum_losses = [float(weight) for weight in weights], sum_losses
+        self.weights = [float(weight) for weight in weights]
         if not all(0 <= weight < math.inf for weight in self.weights):
-            raise ValueError(f"the chunks' weights must be finite and not negative, but are {self.weights}.")
-        if not any(self.weights):  # Nothing was scored: report what the model does, as for the whole batch.
+            raise ValueError(f"The chunks' weights must be finite and not negative, but are {self.weights}.")
+        if not any(self.weights):  # nothing was scored: report what the model does, as for the whole batch
             self.weights = [float(count) for count in rows]
 
     @property
@@ -189,7 +183,7 @@ class _OutputJoiner(Joiner):
     def tensors(self, parts: Any, path: Path) -> Tensor:
         first, dim = parts[0], self.dim
         if first is parts[-1] and first.ndim and all(part is first for part in parts):
-            return first  # A parameter or a buffer, whatever its shape suggests.
+            return first  # a parameter or a buffer, whatever its shape suggests
         try:  # The usual case. Reading every chunk's shape first would cost as much as joining small tensors.
             if (
                 first.shape[dim] == self._rows[0]
@@ -236,8 +230,6 @@ class _OutputJoiner(Joiner):
         return [0] if flattened and (ndim == 2 or not dims) else dims
 
     def _loss(self, parts: Sequence[Any]) -> Any:
-        if self.sum_losses:
-            return sum(parts)
         total = sum(self.weights)
         # A chunk with nothing to score has a loss of NaN, which a weight of 0 would not remove.
         return sum(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+
+from pipehelper._numbers import whole_number
 
 MAX_CHUNKS = 65_536
 """The most chunks that a batch is cut into."""
@@ -19,9 +20,9 @@ class Marker:
 
 
 class Whole(Marker):
-    """Give ``value`` to every chunk as it is: the same object, uncut.
+    """Give `value` to every chunk as it is: the same object, uncut.
 
-    Use it for a tensor whose first dimension is not the batch's, such as a causal mask of shape ``[T, T]``.
+    Use it for a tensor whose first dimension is not the batch's, such as a causal mask of shape `[T, T]`.
 
     Args:
         value: Anything.
@@ -37,7 +38,7 @@ class Whole(Marker):
 
 
 class Along(Marker):
-    """Cut ``value`` along ``dim``, such as position ids of shape ``[3, rows, T]`` along 1.
+    """Cut `value` along `dim`, such as position ids of shape `[3, rows, T]` along 1.
 
     Args:
         value: A tensor, or a nesting of tensors that all have their rows there.
@@ -74,23 +75,13 @@ class Chunks(Marker):
         self.pieces = [piece for _, piece in zip(range(MAX_CHUNKS + 1), pieces, strict=False)]
         if not self.pieces:
             raise ValueError("Chunks([]) is an empty batch. Give it at least one piece.")
-        check_count(len(self.pieces))
+        check_chunk_count(len(self.pieces))
 
     def __repr__(self) -> str:
         return f"Chunks({self.pieces!r})"
 
 
-def check_count(count: int) -> None:
-    """Refuse more than ``MAX_CHUNKS`` chunks."""
+def check_chunk_count(count: int) -> None:
+    """Refuse more than `MAX_CHUNKS` chunks."""
     if count > MAX_CHUNKS:
-        raise ValueError(f"a batch is cut into at most {MAX_CHUNKS} chunks, not {count}. Use larger chunks.")
-
-
-def whole_number(name: str, value: Any, *, least: int | None = None) -> int:
-    """Return the argument ``name`` as an int, or say why it is not a fit one."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    number = operator.index(value)
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}.")
-    return number
+        raise ValueError(f"A batch is cut into at most {MAX_CHUNKS} chunks, not {count}. Use larger chunks.")

@@ -14,7 +14,7 @@ from pipehelper.batch.tree import MAX_DEPTH, SCALARS, Path, is_opaque, leaves, n
 
 
 class Source(NamedTuple):
-    """A tensor that could define the rows of a batch, or a ``Chunks`` marker."""
+    """A tensor that could define the rows of a batch, or a `Chunks` marker."""
 
     path: Path
     value: Any
@@ -26,7 +26,7 @@ class Source(NamedTuple):
 
 
 def sources(batch: Any, dim: int = 0, prefix: Path = (), depth: int = 0) -> Iterator[Source]:
-    """The tensors that have a dimension to cut, and the ``Chunks`` markers, in order."""
+    """The tensors that have a dimension to cut, and the `Chunks` markers, in order."""
     if depth + len(prefix) > MAX_DEPTH:
         raise too_deep()
     for path, leaf in named_leaves(batch):
@@ -40,7 +40,7 @@ def sources(batch: Any, dim: int = 0, prefix: Path = (), depth: int = 0) -> Iter
 
 
 def main_source(found: Sequence[Source], main_input: str | None) -> Source | None:
-    """The outermost source that is named ``main_input``, else the first."""
+    """The outermost source that is named `main_input`, else the first."""
     named = [source for source in found if main_input in source.path] if main_input else []
     if named:
         return min(named, key=lambda source: source.path.index(main_input))
@@ -51,7 +51,7 @@ def is_per_row(parts: Sequence[Any]) -> bool:
     """Whether these sequences, given that their lengths fit, hold one plain value for each row.
 
     Lists qualify, and tuples of strings, which is how a DataLoader collates a column of text. Lists of
-    only ``None`` or empty containers do not: those are states with one place for each layer.
+    only `None` or empty containers do not: those are states with one place for each layer.
     """
     if isinstance(parts[0], list):
         found = leaves(parts)
@@ -74,7 +74,7 @@ def holds_rows(leaf: Any) -> bool:
         seen[id(node)] = node
         if isinstance(node, Marker) or is_cache(cls):
             return True
-        if hasattr(cls, "__array__"):  # Tensors and NumPy's arrays.
+        if hasattr(cls, "__array__"):  # tensors and NumPy's arrays
             if getattr(node, "ndim", 1):
                 return True
         elif (kind := kind_of(cls)) is not None:

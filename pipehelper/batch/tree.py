@@ -1,8 +1,8 @@
 """The one walk over nested batches.
 
 Tuples, lists, mappings, named tuples and dataclasses are containers, and keep their types. With
-``caches=True``, so are objects that have a ``reorder_cache`` method. Everything else is a leaf, even
-``torch.Size``.
+`caches=True`, so are objects that have a `reorder_cache` method. Everything else is a leaf, even
+`torch.Size`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 class Rebuilt(NamedTuple):
-    """A mutable container that :func:`map_tensors` copied, with the values of both at that moment."""
+    """A mutable container that `map_tensors` copied, with the values of both at that moment."""
 
     kind: Kind
     original: Any
@@ -38,15 +38,15 @@ class Rebuilt(NamedTuple):
 
 
 def too_deep() -> ValueError:
-    """The error for a walk that passed ``MAX_DEPTH``."""
+    """The error for a walk that passed `MAX_DEPTH`."""
     return ValueError(
-        f"the batch contains itself, or is nested more than {MAX_DEPTH} levels deep. "
+        f"The batch contains itself, or is nested more than {MAX_DEPTH} levels deep. "
         "Remove the reference that leads back, or flatten it."
     )
 
 
 def describe(path: Path, root: str = "") -> str:
-    """Spell a path as the Python that reaches the leaf, such as ``batch['inputs'][0].mask``."""
+    """Spell a path as the Python that reaches the leaf, such as `batch['inputs'][0].mask`."""
     return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)
 
 
@@ -99,19 +99,19 @@ def _gather_named(node: Any, path: Path, caches: bool, found: list[tuple[Path, A
 def map_tensors(
     fn: Callable[[Tensor], Any], tree: Any, *, caches: bool = False, rebuilt: list[Rebuilt] | None = None
 ) -> Any:
-    """Replace each tensor by ``fn(tensor)``. A container in which nothing changed is returned itself.
+    """Replace each tensor by `fn(tensor)`. A container in which nothing changed is returned itself.
 
     Args:
         fn: Called once for each place that holds a tensor.
         tree: Any nesting. It is not changed.
         caches: Whether to enter key-value caches.
-        rebuilt: Receives a record of each mutable container that was copied, for :func:`write_back`.
+        rebuilt: Receives a record of each mutable container that was copied, for `write_back`.
     """
     return _map(fn, Tensor, tree, caches, rebuilt, {}, 0)
 
 
 def map_instances(fn: Callable[[Any], Any], target: type, tree: Any) -> Any:
-    """Like :func:`map_tensors`, for the leaves that are instances of ``target``."""
+    """Like `map_tensors`, for the leaves that are instances of `target`."""
     return _map(fn, target, tree, False, None, {}, 0)
 
 
@@ -127,7 +127,7 @@ def _map(
     cls: type = type(node)
     if (kind := kind_of(cls, caches)) is None:
         return fn(node) if isinstance(node, target) else node
-    if copies and id(node) in copies:  # A container that is passed twice stays one container.
+    if copies and id(node) in copies:  # a container that is passed twice stays one container
         return copies[id(node)][1]
     if depth >= MAX_DEPTH:
         raise too_deep()
@@ -149,14 +149,14 @@ def _map(
     if cls is tuple:
         return tuple(new)
     result = kind.build(node, new)
-    copies[id(node)] = node, result  # Holding the node keeps its id from being reused.
+    copies[id(node)] = node, result  # holding the node keeps its id from being reused
     if rebuilt is not None and kind.is_mutable(node):
         rebuilt.append(Rebuilt(kind, node, result, list(kind.keys(node)), old, new))
     return result
 
 
 def write_back(rebuilt: Iterable[Rebuilt]) -> None:
-    """Repeat on each original container what was done to its copy since :func:`map_tensors` made it.
+    """Repeat on each original container what was done to its copy since `map_tensors` made it.
 
     Entries that were left alone, or only changed places, remain the original objects.
     """
@@ -209,17 +209,15 @@ def _snapshot(node: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
 
 def _shallow_copy(node: Any) -> Any:
     has_state = isinstance(node, (set, deque, bytearray, torch.Generator)) or attributes(node)
-    if not has_state or hasattr(
-        type(node), "__del__"
-    ):  # A copy's finaliser would close what the original owns.
+    if not has_state or hasattr(type(node), "__del__"):  # a copy would close what the original owns
         return node
     try:
         duplicate = copy.copy(node)
-    except Exception:  # Locks, files and handles each refuse in their own way.
+    except Exception:  # locks, files and handles each refuse in their own way
         return node
     return node if getattr(duplicate, "__dict__", 0) is getattr(node, "__dict__", 1) else duplicate
 
 
 def is_opaque(node: Any) -> bool:
-    """Whether ``node`` is a tensor or code, whose attributes are no part of a batch."""
+    """Whether `node` is a tensor or code, whose attributes are no part of a batch."""
     return isinstance(node, (Tensor, ModuleType)) or (callable(node) and not is_cache(type(node)))

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .._version import __version__
+from pipehelper._version import __version__
 
 COMMANDS = {
     "demo": "train a small model in a pipeline and check it against one device",

@@ -4,6 +4,14 @@ from __future__ import annotations
 
 import math
 from argparse import ArgumentTypeError
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+
+Value = TypeVar("Value")
 
 
 def index(text: str) -> int:
@@ -14,6 +22,41 @@ def index(text: str) -> int:
 def count(text: str) -> int:
     """Parse a whole number of at least 1."""
     return _whole(text, 1)
+
+
+def count_up_to(most: int) -> Callable[[str], int]:
+    """A parser of whole numbers from 1 to `most`."""
+    return partial(_whole, least=1, most=most)
+
+
+def positive(text: str) -> float:
+    """Parse a number above 0, of a size that a rate may have."""
+    if not isinstance(value := amounts(text), float) or not 1e-9 <= value <= 1e9:
+        raise ArgumentTypeError(f"must be a positive number from 1e-9 to 1e9, not {_quote(text)}")
+    return value
+
+
+def each(parse: Callable[[str], Value]) -> Callable[[str], list[Value]]:
+    """A parser of several such values, with commas between them."""
+
+    def parse_all(text: str) -> list[Value]:
+        try:
+            return [parse(word.strip()) for word in text.split(",")]
+        except ValueError as error:  # argparse would hide the message
+            raise ArgumentTypeError(str(error)) from None
+
+    return parse_all
+
+
+def device_list(text: str) -> tuple[torch.device, ...]:
+    """Parse device names or accelerator indexes, with commas between them."""
+    from pipehelper.placement import resolve_devices  # the other types need no torch
+
+    words = [word.strip() for word in text.split(",")]
+    try:
+        return resolve_devices(int(word) if word.isdecimal() else word for word in words)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error).replace("['cpu', 'cpu']", "cpu,cpu")) from None
 
 
 def indices(text: str) -> tuple[int, ...]:
@@ -32,13 +75,14 @@ def amounts(text: str) -> float | tuple[float, ...]:
     return values if len(values) > 1 else values[0]
 
 
-def _whole(text: str, least: int) -> int:
+def _whole(text: str, least: int, most: int = 2**63 - 1) -> int:
     try:
         value = int(text)
     except ValueError:
         raise ArgumentTypeError(f"expected a whole number, not {_quote(text)}") from None
-    if not least <= value < 2**63:
-        raise ArgumentTypeError(f"must be at least {least} and below 2**63, not {_quote(text)}")
+    if not least <= value <= most:
+        bound = f"at least {least}" if value < least else f"at most {most}"
+        raise ArgumentTypeError(f"must be {bound}, not {_quote(text)}")
     return value
 
 

@@ -18,7 +18,7 @@ with warnings.catch_warnings():
 
 from pipehelper import Pipeline
 from pipehelper._text import read_text
-from pipehelper.cli.arguments import count
+from pipehelper.cli.arguments import count, device_list
 from pipehelper.cli.demo_model import TOLERANCE, LanguageModel, gradient_difference, next_token_loss, sample
 from pipehelper.cli.demo_screen import Screen
 from pipehelper.cli.demo_text import Corpus, help_topics
@@ -52,15 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="such as cuda:0,cuda:1 or cpu,cpu; default: the accelerators if there are several, else cpu,cpu",
     )
-
-
-def device_list(text: str) -> tuple[torch.device, ...]:
-    """Parse device names or accelerator indexes, with commas between them."""
-    words = [word.strip() for word in text.split(",")]
-    try:
-        return resolve_devices(int(word) if word.isdecimal() else word for word in words)
-    except ValueError as error:  # argparse would hide the message
-        raise argparse.ArgumentTypeError(str(error).replace("['cpu', 'cpu']", "cpu,cpu")) from None
 
 
 def run(args: argparse.Namespace) -> int:

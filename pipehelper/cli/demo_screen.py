@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.style import Style
 from rich.text import Text
 
 from pipehelper import Plan, Profile
-from pipehelper.schedules import chart
+from pipehelper.cli.drawing import draw
 
 _WIDEST, _INDENT = 100, 2
 _CURVE = 20  # columns
@@ -88,13 +87,7 @@ class Screen:
             self._show(Text.assemble(f"{label:{margin}}  ", (bar, colour), f"  {1000 * time:.0f} ms a step"))
 
     def timeline(self, profile: Profile) -> None:
-        coloured = self._console.color_system is not None and not self._console.no_color
-        drawing = chart.draw(
-            profile.timeline,
-            self._room,
-            (lambda text, ink, back: Style(color=ink, bgcolor=back).render(text)) if coloured else None,
-        )
-        self._show(Text.from_ansi(drawing.translate(chart.ASCII) if self._ascii else drawing))
+        self._show(draw(profile.timeline, self._console, self._room))
         for advice in profile.advice:
             self.note(advice)
 

@@ -19,16 +19,15 @@ with warnings.catch_warnings():
     import torch
 
 from pipehelper import Pipeline, __version__
-from pipehelper.cli.demo import device_list
+from pipehelper.cli.arguments import device_list
 from pipehelper.cli.demo_model import TOLERANCE, LanguageModel, gradient_difference
-from pipehelper.placement.devices import resolve_devices
+from pipehelper.placement.devices import CPU, resolve_devices
 from pipehelper.placement.plan import counted
 from pipehelper.placement.sizes import format_size
 from pipehelper.runtime.links import Link
 
 PAYLOAD_BYTES = 16 * 2**20
 
-_HOST = torch.device("cpu")
 _TIMED_COPIES = 3
 _PACKAGES = ("transformers", "accelerate", "peft", "numpy")
 # Named one by one, since the rest of the environment may hold secrets and this report is for posting.
@@ -78,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Print the report. The status is 1 if any check failed."""
     workers = args.devices or resolve_devices()
-    devices = list(dict.fromkeys([_HOST, *workers]))
+    devices = list(dict.fromkeys([CPU, *workers]))
     report = _Report()
     print("pipehelper doctor")
 
@@ -122,7 +121,7 @@ def _versions() -> dict[str, str]:
 
 
 def _describe(device: torch.device) -> str:
-    if device == _HOST:
+    if device == CPU:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         facts = [platform.machine(), counted(cores, "core"), counted(torch.get_num_threads(), "torch thread")]
         if hasattr(os, "sysconf"):
@@ -142,7 +141,7 @@ def _examine_link(source: torch.device, target: torch.device) -> str:
     link = Link(source, target)
     if (rate := _bandwidth(link)) is not None:
         return f"ok, {format_size(rate)}/s"
-    if _HOST in (source, target):
+    if CPU in (source, target):
         raise _Problem("copies arrive corrupted. Do not train on this device.")
     link.through_host = True
     if (rate := _bandwidth(link)) is None:
@@ -174,7 +173,7 @@ def _bandwidth(link: Link) -> float | None:
 
 
 def _wait_for(device: torch.device) -> None:
-    if device != _HOST:
+    if device != CPU:
         torch.accelerator.synchronize(device)
 
 

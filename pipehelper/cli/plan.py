@@ -7,7 +7,6 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pipehelper import schedules
+from pipehelper.cli.arguments import count_up_to, each, positive
 from pipehelper.integrations._extras import require
 from pipehelper.placement import Plan, make_plan
 from pipehelper.placement.memory import OPTIMIZERS
@@ -30,18 +30,18 @@ _MOST_TOKENS = 2**26  # in a step; the example's token ids are real
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, a config.json, or its folder")
-    add("--devices", type=_count(256), metavar="N", help="how many (default: this machine's, or 2)")
-    add("--memory", type=_each(_size), metavar="SIZE", help="of a device, as in 24GiB or 24GiB,12GiB")
-    add("--speeds", type=_each(_positive), metavar="A,B", help="relative, if the devices differ")
-    add("--tflops", type=_positive, metavar="RATE", help="what the fastest device sustains, to get seconds")
-    add("--batch", type=_count(4096), metavar="ROWS", help="rows in a step (default: 4 per device)")
-    add("--length", type=_count(2**20), metavar="TOKENS", help=f"of a row (default: up to {_LENGTH})")
-    add("--chunks", type=_count(4096), metavar="N", help="micro-batches in a step (default: one per row)")
+    add("--devices", type=count_up_to(256), metavar="N", help="how many (default: this machine's, or 2)")
+    add("--memory", type=each(_size), metavar="SIZE", help="of a device, as in 24GiB or 24GiB,12GiB")
+    add("--speeds", type=each(positive), metavar="A,B", help="relative, if the devices differ")
+    add("--tflops", type=positive, metavar="RATE", help="what the fastest device sustains, to get seconds")
+    add("--batch", type=count_up_to(4096), metavar="ROWS", help="rows in a step (default: 4 per device)")
+    add("--length", type=count_up_to(2**20), metavar="TOKENS", help=f"of a row (default: up to {_LENGTH})")
+    add("--chunks", type=count_up_to(4096), metavar="N", help="in a step (default: one per row)")
     add("--schedule", choices=("auto", *schedules.NAMES), default="auto")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="(default: the configuration's)")
     add("--optimizer", choices=tuple(OPTIMIZERS), help="none is inference (default: adam, else none)")
     add("--recompute", action="store_true", help="run every layer again in the backward pass")
-    add("--lora", type=_count(4096), metavar="RANK", help="train only adapters, on all linear layers")
+    add("--lora", type=count_up_to(4096), metavar="RANK", help="train only adapters, on all linear layers")
     add("--device-map", action="store_true", help="print only a device_map for from_pretrained, as JSON")
     add("--trust-remote-code", action="store_true", help="run the model's own code from its repository")
 
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
                 )
         except DoesNotFit as error:
             plan, fits = error.plan, False
-            report.append(_paragraph(_as_flags(f"T{str(error)[1:]}.")))
+            report.append(_paragraph(_as_flags(str(error))))
         else:
             fits = True
             use = "inference" if optimizer == "none" else f"training with {optimizer}"
@@ -181,32 +181,7 @@ def _paragraph(text: str) -> str:
     return textwrap.fill(text, 100, break_on_hyphens=False)
 
 
-def _count(most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch("[0-9]{1,9}", text) or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most}, not {text!r}")
-        return int(text)
-
-    return parse
-
-
 def _size(text: str) -> int:
     if text[-1:].isdigit():
         raise ValueError(f"{text!r} needs a unit, as in 24GiB")
     return parse_size(text)
-
-
-def _positive(text: str) -> float:
-    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", text) or not float(text):
-        raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}")
-    return float(text)
-
-
-def _each(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def parse_all(text: str) -> list[Any]:
-        try:
-            return [parse(word.strip()) for word in text.split(",")]
-        except ValueError as error:  # argparse would hide the message
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return parse_all

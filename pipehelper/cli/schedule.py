@@ -8,15 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rich.console import Console
-from rich.style import Style
-from rich.text import Text
 
-from ..schedules import NAMES, Costs, Schedule, Timeline, auto, build, chart, layout, simulate
-from ..schedules.costs import Amounts, Stages
-from ..schedules.named import check_name
-from ..schedules.schedule import check_placement
-from ..schedules.search import lower_bound
-from .arguments import amounts, count, indices
+from pipehelper.cli.arguments import amounts, count, indices
+from pipehelper.cli.drawing import draw
+from pipehelper.schedules import NAMES, Costs, Schedule, Timeline, auto, build, layout, simulate
+from pipehelper.schedules.costs import Amounts, StageCosts
+from pipehelper.schedules.named import check_name
+from pipehelper.schedules.schedule import check_placement
+from pipehelper.schedules.search import lower_bound
 
 MAX_VISITS = 2**16  # stages times chunks: more would keep the user waiting for a chart too dense to read
 
@@ -74,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(_describe(result), indent=2))
     else:
         print(f"{name}, simulated: devices {len(result.schedule.orders)}, chunks {args.chunks}\n")
-        _draw(result.timeline, args.width)
+        console = Console()
+        console.print(draw(result.timeline, console, args.width and min(args.width, 10_000)), soft_wrap=True)
     return 0
 
 
@@ -104,7 +104,7 @@ def _evaluate(name: str, placement: tuple[int, ...], args: argparse.Namespace) -
         kind: _per_stage(kind, getattr(args, kind), placement) for kind in ("forward", "input", "weight")
     }
     costs = Costs(**times, transfer=args.transfer)
-    bound = lower_bound(Stages.of(placement, costs), args.chunks)
+    bound = lower_bound(StageCosts.of(placement, costs), args.chunks)
     if name == "auto":
         schedule = auto(placement, args.chunks, costs, args.in_flight)
     else:
@@ -152,19 +152,3 @@ def _table(results: list[_Result]) -> str:
             lines += ["", f"stages on devices {' '.join(devices)} (lower bound {bound:.6g})"]
         lines.append(f"  {name:11} {timeline.makespan:10.6g}{timeline.bubble:8.1%}{max(timeline.peak):7.4g}")
     return "\n".join(lines)
-
-
-def _draw(timeline: Timeline, width: int | None) -> None:
-    console = Console()
-    plain = console.no_color or console.color_system is None
-    drawing = chart.draw(timeline, width and min(width, 10_000), None if plain else _paint)
-    if console.options.ascii_only:
-        drawing = drawing.translate(chart.ASCII)
-    if plain:
-        print(drawing)
-    else:
-        console.print(Text.from_ansi(drawing), soft_wrap=True)  # rich fits the colours to the terminal
-
-
-def _paint(text: str, ink: str, background: str) -> str:
-    return Style(color=ink, bgcolor=background).render(text)

@@ -6,10 +6,10 @@ import argparse
 import json
 from pathlib import Path
 
-from ..schedules import NAMES, Costs, Event, auto, build, layout
-from ..schedules.traffic import CSV_HEADER, ELEMENT_SIZES, Traffic
-from .arguments import count, index
-from .schedule import check_step
+from pipehelper.cli.arguments import count, index
+from pipehelper.cli.schedule import check_step
+from pipehelper.schedules import NAMES, Costs, Event, auto, build, layout
+from pipehelper.schedules.traffic import CSV_HEADER, ELEMENT_SIZES, Traffic
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("name", nargs="?", default="1f1b", metavar="NAME", help=f"auto, {', '.join(NAMES)}; default: 1f1b")
     add("-p", "--devices", "--pipeline_model_parallel", type=count, default=4, metavar="P", help="default: 4")
-    add(
-        "--stages-per-device",
-        type=count,
-        metavar="V",
-        help="default: what the schedule is made for",
-    )
+    add("--stages-per-device", type=count, metavar="V", help="default: what the schedule is made for")
     either = parser.add_mutually_exclusive_group().add_argument
     either("-m", "--chunks", type=count, metavar="M", help="micro-batches; default: 8")
     either(

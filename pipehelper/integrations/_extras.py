@@ -18,7 +18,7 @@ def require(module: str, extra: str | None = None) -> ModuleType:
         if error.name != module:  # it is there, but broken: its own message says more
             raise
         raise ModuleNotFoundError(
-            f"this needs {module}, which is not installed. In a clone of pipehelper, run: "
+            f"This needs {module}, which is not installed. In a clone of pipehelper, run: "
             f'pip install ".[{extra or module}]"',
             name=module,
         ) from None

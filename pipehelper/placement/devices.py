@@ -14,7 +14,7 @@ from pipehelper.placement.sizes import parse_size
 Device = str | int | torch.device
 Memory = float | str | Sequence[float | str | None] | Mapping[Any, float | str | None]
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 def resolve_devices(devices: Iterable[Device] | None = None) -> tuple[torch.device, ...]:
@@ -28,19 +28,20 @@ def resolve_devices(devices: Iterable[Device] | None = None) -> tuple[torch.devi
     """
     if devices is None:
         # Apple's one GPU has nothing to pipeline with, and lacks the calls that copies between streams need.
-        return tuple(device for device in _accelerators() if device.type != "mps") or (_CPU, _CPU)
+        return tuple(device for device in accelerators() if device.type != "mps") or (CPU, CPU)
     if isinstance(devices, str | Mapping) or not isinstance(devices, Iterable):
         raise ValueError(
             f"devices must be a list with one entry per worker, such as [0, 1], ['cuda:0', 'cuda:1'] "
-            f"or ['cpu', 'cpu'], not {devices!r}"
+            f"or ['cpu', 'cpu'], not {devices!r}."
         )
     resolved = tuple(map(_resolve, devices))
     if not resolved:
-        raise ValueError("devices is empty; name at least one, or leave it out to use all of them")
+        raise ValueError("devices is empty; name at least one, or leave it out to use all of them.")
     return resolved
 
 
-def _accelerators() -> tuple[torch.device, ...]:
+def accelerators() -> tuple[torch.device, ...]:
+    """Those that this machine has."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None:
         return ()
@@ -55,17 +56,17 @@ def _resolve(given: Device) -> torch.device:
         try:
             device = torch.device(given)
         except (RuntimeError, TypeError):
-            raise ValueError(f"{given!r} is not a device; write it like 'cuda:0', 0 or 'cpu'") from None
+            raise ValueError(f"{given!r} is not a device; write it like 'cuda:0', 0 or 'cpu'.") from None
         if device.type == "cpu":
-            return _CPU
+            return CPU
         kind, index = device.type, device.index
-    present = _accelerators()
+    present = accelerators()
     if present and kind in (None, present[0].type):
         index = torch.accelerator.current_device_index() if index is None else index
         if 0 <= index < len(present):
             return present[index]
-    names = ", ".join(map(str, (*present, _CPU))) if present else "no accelerator; use ['cpu', 'cpu']"
-    raise ValueError(f"device {given} is not available: this machine has {names}")
+    names = ", ".join(map(str, (*present, CPU))) if present else "no accelerator; use ['cpu', 'cpu']"
+    raise ValueError(f"Device {given} is not available: this machine has {names}.")
 
 
 def resolve_limits(
@@ -103,7 +104,7 @@ def resolve_speeds(speeds: Sequence[float] | None, workers: int) -> tuple[float,
     given = _per_worker("speeds", 1.0 if speeds is None else speeds, workers)
     for speed in given:
         if isinstance(speed, bool) or not isinstance(speed, Real) or not 1e-30 < float(speed) < 1e30:
-            raise ValueError(f"speeds must be positive numbers, such as [1, 2], not {speeds!r}")
+            raise ValueError(f"speeds must be positive numbers, such as [1, 2], not {speeds!r}.")
     return tuple(float(speed / max(given)) for speed in given)
 
 
@@ -111,5 +112,5 @@ def _per_worker(name: str, given: Any, workers: int) -> Sequence[Any]:
     if isinstance(given, str | bytes) or not isinstance(given, Sequence):
         return [given] * workers
     if len(given) != workers:
-        raise ValueError(f"{name} has {len(given)} values for {workers} devices; give one per device")
+        raise ValueError(f"{name} has {len(given)} values for {workers} devices; give one per device.")
     return given

@@ -31,7 +31,7 @@ def is_dispatched(model: nn.Module) -> bool:
             raise ValueError(
                 f"accelerate has offloaded {name or 'the model'} to disk or to the CPU, and a pipeline needs "
                 "every weight on a device. Load the model on more devices, in a smaller dtype or quantised, "
-                "so that its device_map has no 'disk' and no 'cpu'"
+                "so that its device_map has no 'disk' and no 'cpu'."
             )
         pinned |= bool(hooks or vars(module).get(_MARK) or vars(module).get("is_quantized"))
     return pinned
@@ -74,7 +74,7 @@ def read_placement(parts: Sequence[Part]) -> tuple[list[int], list[torch.device]
         if len(found) > 1:
             raise ValueError(
                 f"accelerate has split {part.name} over {found[0]} and {found[1]}. Dispatch the model with "
-                f"no_split_module_classes=[{type(part.module).__name__!r}], or load it without a device_map"
+                f"no_split_module_classes=[{type(part.module).__name__!r}], or load it without a device_map."
             )
         if found and found != devices[-1:]:
             starts.append(index if devices else 0)

@@ -13,7 +13,7 @@ from pipehelper.batch import cut
 from pipehelper.placement.costs import Cost
 from pipehelper.placement.estimate import estimate
 from pipehelper.placement.measure import ComputeLoss, Measurement, measure
-from pipehelper.placement.meter import tensors_in
+from pipehelper.placement.meter import dense_tensors
 from pipehelper.placement.parts import Part
 
 _MOST_CHUNKS = 256
@@ -40,10 +40,10 @@ class Appraiser:
     ) -> None:
         if compute_loss is not None and not callable(compute_loss):
             raise ValueError(
-                f"compute_loss must be a function of the model and a chunk, not {compute_loss!r}"
+                f"compute_loss must be a function of the model and a chunk, not {compute_loss!r}."
             )
         if compute_loss is not None and example is None:
-            raise ValueError("compute_loss is only for measuring an example here; pass example= as well")
+            raise ValueError("compute_loss is only for measuring an example here; pass example= as well.")
         self._model, self._parts, self._compute_loss, self._device = model, parts, compute_loss, device
         self._example = example
         self._measurements: dict[tuple[int, bool], Measurement] = {}
@@ -85,4 +85,4 @@ class Appraiser:
 
 
 def _size(chunk: Any) -> int:
-    return sum(tensor.numel() for tensor in tensors_in(chunk))
+    return sum(tensor.numel() for tensor in dense_tensors(chunk))

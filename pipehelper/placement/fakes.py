@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipehelper._torch import fake_sibling, is_fake
+from pipehelper._torch import GROUPED_MM, ITEM, fake_sibling, is_fake
 
 aten = torch.ops.aten
 
@@ -82,9 +82,9 @@ def _describe(value: Any) -> tuple[Any, ...]:
 
 
 def _call(func: Any, first: Tensor, rest: Any, kwargs: Any) -> Any:
-    if func is aten._local_scalar_dense.default:
+    if func is ITEM:
         return torch.zeros((), dtype=first.dtype).item()
-    if func is aten._grouped_mm.default and first.dtype != torch.bfloat16:  # all that its fake form takes
+    if func is GROUPED_MM and first.dtype != torch.bfloat16:  # all that its fake form takes
         return func(first.bfloat16(), rest[0].bfloat16(), *rest[1:], **kwargs).to(first.dtype)
     result = func(first, *rest, **kwargs)
     if func.overloadpacket not in _CHOICES or not first.is_floating_point() or first.numel() > _MOST_SCORES:

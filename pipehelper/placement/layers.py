@@ -21,23 +21,22 @@ _LISTS = (nn.ModuleList, nn.Sequential)
 _SIDE_BY_SIDE = re.compile(r"(^|_)(experts?|heads|branches)$")  # lists that no activation runs through
 
 
-def join(prefix: str, name: str) -> str:
-    """Qualify a name. The model's own is empty."""
-    return f"{prefix}.{name}" if prefix and name else prefix or name
+def qualify(owner: str, key: object) -> str:
+    """The dotted name of a member. The model's own name is empty."""
+    return f"{owner}.{key}" if owner else str(key)
 
 
 def children(name: str, module: nn.Module) -> list[Named]:
     """Like `named_children`, with qualified names, and a module that is registered twice appears twice."""
     return [
-        (join(name, key), child) for key, child in registered_modules(module).items() if child is not None
+        (qualify(name, key), child) for key, child in registered_modules(module).items() if child is not None
     ]
 
 
 def is_called(module: nn.Module) -> bool:
     """Whether the module has a forward, unlike a `ModuleList`, a `ModuleDict` or a bare `Module`."""
-    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward or is_compiled_module(
-        module
-    )
+    forward = inspect.getattr_static(type(module), "forward")
+    return forward is not nn.Module.forward or is_compiled_module(module)
 
 
 def size(module: nn.Module) -> int:
@@ -60,11 +59,11 @@ def find_layers(
     chosen = _main_lists(model) if lists is None else _given_lists(model, lists)
     layers = [layer for named in chosen for layer in _entries(*named)]
     if not layers and lists is not None:
-        raise ValueError(f"layers={lists!r} holds no module with a forward; name a list of layers")
+        raise ValueError(f"layers={lists!r} holds no module with a forward; name a list of layers.")
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no nn.ModuleList or nn.Sequential of layers to spread. Put its "
-            "blocks in one, or name them, as in layers=['stem', 'body', 'head']"
+            "blocks in one, or name them, as in layers=['stem', 'body', 'head']."
         )
     if lists is not None:
         return dict(layers)
@@ -193,7 +192,7 @@ def _given_lists(model: nn.Module, lists: LayerLists) -> list[Named]:
     for given in lists if several else [lists]:  # type: ignore[union-attr]
         name = name_of(model, given, "layers")
         if clash := [other for other in found if within(name, other) or within(other, name)]:
-            raise ValueError(f"layers names both {clash[0]!r} and {name!r}, which overlap; keep one of them")
+            raise ValueError(f"layers names both {clash[0]!r} and {name!r}, which overlap; keep one of them.")
         found[name] = model.get_submodule(name)
     chosen: list[Named] = []
     for name, module in found.items():
@@ -220,7 +219,7 @@ def within(name: str, ancestor: str) -> bool:
 def name_of(model: nn.Module, given: object, argument: str) -> str:
     """The qualified name of a submodule that `argument` gives by name or as an object."""
     if not isinstance(given, str | nn.Module):
-        raise ValueError(f"{argument} takes modules of the model or their names, not {given!r}")
+        raise ValueError(f"{argument} takes modules of the model or their names, not {given!r}.")
     for name, module in model.named_modules(remove_duplicate=False):
         if given is module or given == name:
             return name
@@ -230,7 +229,7 @@ def name_of(model: nn.Module, given: object, argument: str) -> str:
 
 def _lists_of(model: nn.Module) -> str:
     names = [repr(name) for name, _ in _outermost_lists("", model)]
-    return f"Its lists are {', '.join(names[:8])}" if names else "It has no list of layers"
+    return f"Its lists are {', '.join(names[:8])}." if names else "It has no list of layers."
 
 
 def choose_recomputed(model: nn.Module, layers: dict[str, nn.Module], recompute: Recompute) -> frozenset[str]:
@@ -241,7 +240,7 @@ def choose_recomputed(model: nn.Module, layers: dict[str, nn.Module], recompute:
     if isinstance(recompute, Integral):
         if int(recompute) < 1:
             raise ValueError(
-                f"recompute={recompute} means nothing; give k >= 1 for every k-th layer, or False"
+                f"recompute={recompute} means nothing; give k >= 1 for every k-th layer, or False."
             )
         return frozenset(names[:: int(recompute)])
     chosen: set[str] = set()
@@ -249,12 +248,14 @@ def choose_recomputed(model: nn.Module, layers: dict[str, nn.Module], recompute:
     for given in recompute if several else [recompute]:  # type: ignore[union-attr]
         if isinstance(given, Integral) and not isinstance(given, bool):
             if not -len(names) <= int(given) < len(names):
-                raise ValueError(f"recompute names layer {given}, but there are {len(names)}, counted from 0")
+                raise ValueError(
+                    f"recompute names layer {given}, but there are {len(names)}, counted from 0."
+                )
             chosen.add(names[int(given)])
             continue
         name = name_of(model, given, "recompute")
         inside = [layer for layer in names if within(layer, name) or layers[layer] is given]
         if not inside:
-            raise ValueError(f"recompute: {name!r} is not a layer; the layers are {names[0]} to {names[-1]}")
+            raise ValueError(f"recompute: {name!r} is not a layer; the layers are {names[0]} to {names[-1]}.")
         chosen.update(inside)
     return frozenset(chosen)

@@ -60,8 +60,8 @@ def initialise(model: nn.Module, blank: Sequence[Tensor], undo: ExitStack) -> No
         owner = type(model.get_submodule(left[0].rpartition(".")[0])).__name__
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         raise ValueError(
-            f"nothing gives values to {left[0]}{more}, which the model has on the meta device. Give "
-            f"{owner} a reset_parameters() that sets it, or build the model on the CPU"
+            f"Nothing gives values to {left[0]}{more}, which the model has on the meta device. Give "
+            f"{owner} a reset_parameters() that sets it, or build the model on the CPU."
         )
 
 

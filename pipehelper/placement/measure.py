@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from pipehelper._torch import fake_tensor_mode, quiet_fake_tensors
 from pipehelper.batch import map_tensors
 from pipehelper.placement.costs import Cost
-from pipehelper.placement.meter import Meter, tensors_in
+from pipehelper.placement.meter import Meter, dense_tensors
 from pipehelper.placement.parts import Part
 
 ComputeLoss = Callable[[Any, Any], Any]
@@ -152,7 +152,7 @@ class _Run:
         with self.meter, torch.autograd.graph.saved_tensors_hooks(self.meter.save, lambda saved: saved):
             result, has_loss = _call(self._ghost, chunk, compute_loss)
             self.meter.turn_back()
-            roots = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+            roots = [tensor for tensor in dense_tensors(result) if tensor.requires_grad]
             if roots and torch.is_grad_enabled():
                 roots += self._markers
                 torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])

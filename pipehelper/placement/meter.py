@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipehelper._torch import TorchDispatchMode, flop_formula
+from pipehelper._torch import CAST, GROUPED_MM, UNSAFE_VIEW, TorchDispatchMode, flop_formula
 from pipehelper.batch import leaves
 from pipehelper.placement.costs import WORTH_DEFERRING, Cost
 from pipehelper.placement.fakes import Runner
@@ -32,6 +32,15 @@ class _Account(Cost):
     live: int = 0
     peak: int = 0
 
+    def close(self, per_byte: float, replayed: bool) -> Cost:
+        cost = Cost(**{entry.name: getattr(self, entry.name) for entry in fields(Cost)})
+        cost.forward, back = (self.flops[way] + per_byte * self.traffic[way] for way in (0, 1))
+        cost.weight = min(back, self.weight)
+        cost.input = back - cost.weight
+        cost.slight = self.deferred if replayed else self.slight
+        cost.working = max(0, self.peak - self.kept)
+        return cost
+
 
 @dataclass
 class _Allocation:
@@ -45,7 +54,7 @@ class _Allocation:
         self.size = 0
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def dense_tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
 
 
@@ -82,7 +91,7 @@ class Meter(TorchDispatchMode):
     def enter(self, part: int, arguments: Any) -> None:
         """Charge `part` from now on. Its fresh arguments become its own: they would be on its device."""
         self._account = account = self._accounts[part]
-        for key, tensor in {_key(tensor): tensor for tensor in tensors_in(arguments)}.items():
+        for key, tensor in {_key(tensor): tensor for tensor in dense_tensors(arguments)}.items():
             allocation = self._allocations.get(key)
             if allocation is not None and allocation.visit == self.visit:
                 allocation.account.live -= allocation.size
@@ -127,22 +136,13 @@ class Meter(TorchDispatchMode):
     def costs(self) -> list[Cost]:
         """One for each part."""
         per_byte = _PER_BYTE_IN_HALF if self._half else _PER_BYTE
-        costs: list[Cost] = []
-        for one in self._accounts:
-            forward, back = (
-                work + per_byte * size for work, size in zip(one.flops, one.traffic, strict=True)
-            )
-            weight = min(back, one.weight)
-            one.slight = one.deferred if self.replayed else one.slight
-            working = max(0, one.peak - one.kept)
-            costs.append(replace(one, forward=forward, input=back - weight, weight=weight, working=working))
-        return costs
+        return [account.close(per_byte, self.replayed) for account in self._accounts]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim":  # a fake tensor is asked for its device
             return func(*args, **kwargs)
-        inputs = tensors_in((args, kwargs))
+        inputs = dense_tensors((args, kwargs))
         result = self._run(func, args, kwargs)
         known = set(map(_key, inputs))
         weights = known & self._weights.keys()
@@ -150,9 +150,9 @@ class Meter(TorchDispatchMode):
             self.first_use.setdefault(key, self.visit)
         if func.is_view:
             return result
-        outputs = tensors_in(result)
+        outputs = dense_tensors(result)
         trains = not self.backward and any(self._weights[key] for key in weights)
-        if func is aten._to_copy.default and weights and not self.backward:
+        if func is CAST and weights and not self.backward:
             self._note_cast(result, trains)
             return result
         for output in outputs:
@@ -170,7 +170,7 @@ class Meter(TorchDispatchMode):
         flops = _flops(func, args, kwargs, result)
         activations = [tensor for tensor in inputs if _key(tensor) not in self._weights]
         if not flops:
-            if func is not aten._unsafe_view.default and "empty" not in func.name():
+            if func is not UNSAFE_VIEW and "empty" not in func.name():
                 account.traffic[self.backward] += sum(tensor.nbytes for tensor in (*activations, *outputs))
             return
         account.flops[self.backward] += flops
@@ -216,6 +216,6 @@ def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
         backward = "backward" in func.name()
         query, key = args[backward : backward + 2]
         return (10 if backward else 4) * query.numel() * key.shape[-2]
-    if func is aten._grouped_mm.default:
+    if func is GROUPED_MM:
         return 2 * math.prod(args[0].shape) * args[1].shape[-1]
     return 0

@@ -76,9 +76,9 @@ def split_evenly(costs: Sequence[float], parts: int, head_starts: Sequence[float
     """
     carried = [0.0] * parts if head_starts is None else head_starts
     if parts < 1 or len(carried) != parts:
-        raise ValueError(f"cannot split into {parts} parts with {len(carried)} head starts")
+        raise ValueError(f"Cannot split into {parts} parts with {len(carried)} head starts.")
     if not all(0 <= cost < math.inf for cost in (*costs, *carried)):
-        raise ValueError("costs must be finite and not negative")
+        raise ValueError("costs must be finite and not negative.")
     sums = [0.0, *accumulate(costs)]
     # A trace of a cost per item spreads those that cost nothing.
     trace = 1e-9 * (sums[-1] + max(carried)) / max(1, len(costs)) or 1.0

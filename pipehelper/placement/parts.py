@@ -9,7 +9,7 @@ from itertools import chain, pairwise, takewhile
 
 from torch import Tensor, nn
 
-from pipehelper.placement.layers import children, companions, is_called, join, within
+from pipehelper.placement.layers import children, companions, is_called, qualify, within
 from pipehelper.placement.order import Path, in_order_of_use, mentions
 
 
@@ -38,7 +38,7 @@ def tensors_of(module: nn.Module, prefix: str = "", recurse: bool = True) -> Ite
     )
 
 
-def survey(model: nn.Module, layers: Collection[str]) -> list[Part]:
+def find_parts(model: nn.Module, layers: Collection[str]) -> list[Part]:
     """List the parts in the order in which the model's code seems to use them."""
     goes_with = companions(model, layers)
     layers = frozenset(layers)  # only names: `walk` refers to itself, and would keep the modules alive
@@ -53,7 +53,7 @@ def survey(model: nn.Module, layers: Collection[str]) -> list[Part]:
         members |= children("", module)
         listed = isinstance(module, nn.ModuleList)
         for key in list(members) if listed else in_order_of_use(list(members), paths):
-            member, qualified = members[key], join(name, key)
+            member, qualified = members[key], qualify(name, key)
             if isinstance(member, Tensor):
                 yield Part(qualified, None, (member,))
             elif qualified in opened or not is_called(member):
@@ -79,10 +79,8 @@ def edges_between(parts: Sequence[Part]) -> list[int]:
     edges = [0]
     for before, after in pairwise(layers):
         # An encoder's last norm stays with the encoder, and the decoder's embedding goes with the decoder.
-        edge = after
-        while edge > before + 1 and _kin(parts[edge - 1], parts[after]) >= _kin(
-            parts[edge - 1], parts[before]
-        ):
+        edge, left, right = after, parts[before], parts[after]
+        while edge > before + 1 and _kin(parts[edge - 1], right) >= _kin(parts[edge - 1], left):
             edge -= 1
         edges.append(edge)
     if any(part.module is not None for part in parts[layers[-1] + 1 :]):

@@ -19,9 +19,9 @@ from pipehelper.placement.example import Appraiser
 from pipehelper.placement.layers import LayerLists, Recompute, choose_recomputed, find_layers, size
 from pipehelper.placement.measure import ComputeLoss
 from pipehelper.placement.memory import OPTIMIZERS, nbytes
-from pipehelper.placement.parts import Part, edges_between, survey, tensors_of
+from pipehelper.placement.parts import Part, edges_between, find_parts, tensors_of
 from pipehelper.placement.plan import Plan, Stage, counted
-from pipehelper.placement.problem import Cut, Problem
+from pipehelper.placement.problem import Bounds, Problem
 from pipehelper.placement.refusal import refusal
 from pipehelper.schedules import layout
 from pipehelper.schedules.schedule import check_count
@@ -65,7 +65,7 @@ def make_plan(
         ValueError: An argument is wrong, or the model does not fit.
     """
     if not isinstance(model, nn.Module):
-        raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     dispatched = is_dispatched(model)
     _check_weights(model)
     workers = resolve_devices(devices)
@@ -73,7 +73,7 @@ def make_plan(
     chunks = None if chunks is None else check_count("chunks", chunks)
     counts = None if balance is None else _check_balance(balance)
     if optimizer is not None and optimizer not in tuple(OPTIMIZERS):
-        raise ValueError(f"unknown optimizer {optimizer!r}; choose from {', '.join(OPTIMIZERS)}")
+        raise ValueError(f"Unknown optimizer {optimizer!r}; choose from {', '.join(OPTIMIZERS)}.")
     held: Counter[torch.device] = Counter()
     for tensor in (*model.parameters(), *model.buffers()):
         held[tensor.device] += nbytes(tensor)
@@ -83,7 +83,7 @@ def make_plan(
         workers = _keep_devices(model, None if devices is None else workers, counts)
     limits = resolve_limits(memory, workers, held)
     rates = resolve_speeds(speeds, len(workers))
-    parts = survey(model, find_layers(model, layers, stages, sum(counts) if counts else None))
+    parts = find_parts(model, find_layers(model, layers, stages, sum(counts) if counts else None))
 
     appraiser = Appraiser(model, parts, example, compute_loss, workers[0])
     optimizers, pieces = [optimizer] if optimizer else list(OPTIMIZERS), 1
@@ -96,7 +96,7 @@ def make_plan(
             optimizers.remove("none")
 
     recomputed = choose_recomputed(model, _layers(parts), recompute)
-    fixed: Cut | None
+    fixed: Bounds | None
     if dispatched:
         fixed, homes = read_placement(parts)
         order = tuple(map(workers.index, homes))
@@ -143,9 +143,9 @@ def _keep_devices(
     present = tuple(dict.fromkeys(tensor.device for tensor in saved if isinstance(tensor, Tensor)))
     if balance is not None or not set(present) <= set(wanted or present):
         raise ValueError(
-            "the model is quantised or dispatched by accelerate, so it stays on "
+            "The model is quantised or dispatched by accelerate, so it stays on "
             f"{', '.join(map(str, present))}. Leave out devices and balance, or choose them with "
-            "pipehelper.integrations.transformers.load"
+            "pipehelper.integrations.transformers.load."
         )
     return present
 
@@ -154,34 +154,34 @@ def _check_weights(model: nn.Module) -> None:
     for name, tensor in tensors_of(model):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(
-                f"{name} has no shape yet; run one batch through the model to set its lazy modules"
+                f"{name} has no shape yet; run one batch through the model to set its lazy modules."
             )
     blank = {parameter.is_meta: name for name, parameter in reversed([*model.named_parameters()])}
     if len(blank) > 1:
         raise ValueError(
             f"{blank[True]} is on the meta device, but {blank[False]} has values. Load the missing weights, "
-            "or build the whole model on the meta device to have it initialised"
+            "or build the whole model on the meta device to have it initialised."
         )
 
 
 def _check_balance(balance: Sequence[int]) -> list[int]:
     if isinstance(balance, str | bytes) or not isinstance(balance, Iterable):
-        raise ValueError(f"balance must list the layers of each stage, as in [3, 5], not {balance!r}")
+        raise ValueError(f"balance must list the layers of each stage, as in [3, 5], not {balance!r}.")
     return [check_count("each entry of balance", count, low=0) for count in balance]
 
 
-def _cut_at(parts: Sequence[Part], balance: list[int]) -> Cut:
+def _cut_at(parts: Sequence[Part], balance: list[int]) -> Bounds:
     names = list(_layers(parts))
     if sum(balance) != len(names):
         raise ValueError(
             f"balance={balance} adds up to {sum(balance)}, but the model has {counted(len(names), 'layer')} "
-            f"({names[0]} to {names[-1]})"
+            f"({names[0]} to {names[-1]})."
         )
     edges = edges_between(parts)
     cut = [*(edges[start] for start in (0, *accumulate(balance[:-1]))), len(parts)]
     if len(set(cut)) < len(cut):
         raise ValueError(
-            f"balance={balance} leaves a stage empty; only the last may have no layer, if a head follows them"
+            f"balance={balance} leaves a stage empty; only the last may have no layer, if a head follows."
         )
     return cut
 
@@ -196,7 +196,7 @@ def _layout(schedule: str, workers: int, layers: int, balance: Sequence[int] | N
     if len(balance) > len(full):
         raise ValueError(
             f"balance={balance} has {len(balance)} stages, but schedule {schedule!r} runs {len(full)} on "
-            f"{counted(workers, 'device')}; share the {layers} layers among {len(full)}, or use 'interleaved'"
+            f"{counted(workers, 'device')}; share {layers} layers among {len(full)}, or use 'interleaved'."
         )
     return full[: len(balance)]
 

@@ -17,7 +17,7 @@ from pipehelper.placement.parts import Part, edges_between
 from pipehelper.schedules import Costs, Schedule, auto, build, forward_only, simulate
 from pipehelper.schedules.schedule import stages_by_device
 
-Cut = Sequence[int]  # the index of each stage's first part, and then the number of parts
+Bounds = Sequence[int]  # the index of each stage's first part, and then the number of parts
 
 _TRIALS = 8  # cuts that are simulated for each layer that is passed on
 
@@ -48,7 +48,7 @@ class Problem:
     schedule: str
     chunks: int
     optimizer: str
-    fixed: Cut | None = None
+    fixed: Bounds | None = None
 
     @cached_property
     def paid(self) -> list[Cost]:
@@ -108,21 +108,21 @@ class Problem:
     def _fewest_in_flight(self, worker: int) -> int:
         return max(1, max(self.layout) + 1 - worker)
 
-    def _spans(self, cut: Cut, worker: int) -> dict[int, range]:
+    def _spans(self, cut: Bounds, worker: int) -> dict[int, range]:
         return {
             stage: range(*span) for stage, span in enumerate(pairwise(cut)) if self.layout[stage] == worker
         }
 
-    def _footprints(self, cut: Cut, moments: Sequence[Sequence[Moment]]) -> list[Footprint]:
+    def _footprints(self, cut: Bounds, moments: Sequence[Sequence[Moment]]) -> list[Footprint]:
         return [self._ledger.footprint(self._spans(cut, worker), own) for worker, own in enumerate(moments)]
 
-    def shortfalls(self, cut: Cut) -> list[float]:
+    def shortfalls(self, cut: Bounds) -> list[float]:
         """The bytes that each worker lacks."""
         needs = self._footprints(cut, self._moments)
         return [max(0, need.peak - limit) for need, limit in zip(needs, self.limits, strict=True)]
 
     @cached_property
-    def cut(self) -> Cut:
+    def cut(self) -> Bounds:
         """The fastest cut that fits; if none does, the one that comes closest."""
         fastest = self.fixed or self._best(self._time)
         assert fastest is not None  # there are no more stages than layers
@@ -156,7 +156,7 @@ class Problem:
         """The time and the activations of each stage of the cut."""
         return self._costs_of(self.cut)
 
-    def _costs_of(self, cut: Cut) -> Costs:
+    def _costs_of(self, cut: Bounds) -> Costs:
         rows = []
         for worker, (start, stop) in zip(self.layout, pairwise(cut), strict=True):
             parts = [(cost.forward, cost.input, cost.weight, cost.kept) for cost in self.paid[start:stop]]
@@ -169,7 +169,7 @@ class Problem:
     def _edges(self) -> list[int]:
         return edges_between(self.parts)
 
-    def _best(self, load: Load) -> Cut | None:
+    def _best(self, load: Load) -> Bounds | None:
         edges = self._edges
         found = best_cut(len(edges) - 1, len(self.layout), lambda s, i, j: load(s, edges[i], edges[j]))
         return found and [edges[index] for index in found]
@@ -182,12 +182,12 @@ class Problem:
         need = self._ledger.footprint({stage: range(start, stop)}, self._moments[worker])
         return max(0, need.peak - self.limits[worker])
 
-    def _share_out(self, cut: Cut) -> Cut:
+    def _share_out(self, cut: Bounds) -> Bounds:
         """Stages that are even one by one may overload a worker together: pass layers on while that helps."""
         if len(set(self.layout)) == len(self.layout):
             return cut
 
-        def lack(cut: Cut) -> float:
+        def lack(cut: Bounds) -> float:
             return sum(lack * lack for lack in self.shortfalls(cut))
 
         while lack(cut) and lack(roomier := min(self._neighbours(cut), key=lack, default=cut)) < lack(cut):
@@ -199,25 +199,25 @@ class Problem:
             cut = faster
         return cut
 
-    def _unevenness(self, cut: Cut) -> tuple[float, float]:
+    def _unevenness(self, cut: Bounds) -> tuple[float, float]:
         """The sums of the squared loads of the workers and of the stages, rounded so that ties are ties."""
         stages = [self._time(stage, *span) / self._work[-1] for stage, span in enumerate(pairwise(cut))]
         workers = [sum(stages[stage] for stage in own) for own in stages_by_device(self.layout)]
         return round(sum(load**2 for load in workers), 6), round(sum(load**2 for load in stages), 6)
 
-    def _evener(self, cut: Cut) -> list[Cut]:
+    def _evener(self, cut: Bounds) -> list[Bounds]:
         """The neighbours whose workers are more evenly loaded, the best first."""
         now, _ = self._unevenness(cut)
         ranked = sorted((self._unevenness(other), other) for other in self._neighbours(cut))
         return [other for (workers, _), other in ranked if workers < now]
 
-    def _makespan(self, cut: Cut) -> float:
+    def _makespan(self, cut: Bounds) -> float:
         """A named order assumes equal stages, so evener workers need not be faster."""
         chunks = self.chunks if self.chunks > 1 else CHUNKS_PER_DEVICE * len(self.limits)
         order = forward_only if self.optimizer == "none" else partial(build, self.schedule)
         return simulate(order(self.layout, chunks), self._costs_of(cut)).makespan
 
-    def _neighbours(self, cut: Cut) -> Iterator[Cut]:
+    def _neighbours(self, cut: Bounds) -> Iterator[Bounds]:
         """The cuts in which one stage has a layer fewer and another has one more."""
         indexes = [self._edges.index(edge) for edge in cut]
         counts = [stop - start for start, stop in pairwise(indexes)]

@@ -29,9 +29,9 @@ def refusal(plan: Plan, problem: Problem, appraiser: Appraiser) -> DoesNotFit:
     use = "even for inference" if plan.optimizer == "none" else f"for training with {plan.optimizer!r}"
     where = f"device {worst}" if plan.devices[worst].type == "cpu" else plan.devices[worst]
     error = DoesNotFit(
-        f"the model does not fit {use}: {where} needs {format_size(need.peak)} ({shares}) and has "
+        f"The model does not fit {use}: {where} needs {format_size(need.peak)} ({shares}) and has "
         f"{format_size(limit)}, which is {format_size(need.peak - limit)} short. "
-        f"What would help: {'; '.join(_remedies(plan, problem, appraiser))}"
+        f"What would help: {'; '.join(_remedies(plan, problem, appraiser))}."
     )
     error.plan = plan
     return error

@@ -18,7 +18,9 @@ def parse_size(size: object) -> int:
     elif isinstance(size, Real) and not isinstance(size, bool):
         amount = size  # type: ignore[assignment]
     if not 1 <= amount < 2**63:
-        raise ValueError(f"memory must be a positive number of bytes or a size such as '24GiB', not {size!r}")
+        raise ValueError(
+            f"memory must be a positive number of bytes or a size such as '24GiB', not {size!r}."
+        )
     return int(amount)
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper.placement import Plan
-from pipehelper.replicas.channel import CPU, Channel, first_to_differ, in_buckets
+from pipehelper.placement.devices import CPU
+from pipehelper.replicas.channel import Channel, first_to_differ, in_buckets
 
 if TYPE_CHECKING:
     from torch.distributed import Work

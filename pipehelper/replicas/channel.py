@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-CPU = torch.device("cpu")
+from pipehelper.placement.devices import CPU
+
 BUCKET_BYTES = 25 << 20
 
 

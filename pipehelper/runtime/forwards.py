@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from pipehelper import _torch
@@ -24,7 +23,7 @@ class Forward:
     def __init__(self, module: nn.Module, slot: str = "forward") -> None:
         self._module = weakref.ref(module)  # no cycle, so that a dropped model is freed at once
         self.replaced: Callable[..., Any] | None = vars(module).get(slot)
-        if isinstance(module, torch.jit.ScriptModule) and hasattr(module, slot):
+        if _torch.is_scripted(module) and hasattr(module, slot):
             self.replaced = getattr(module, slot)  # its class has none
         vars(module)[slot] = self
 

@@ -27,9 +27,8 @@ if TYPE_CHECKING:
 
 # By name, so that each covers the function, the method and the operator.
 _LEFT_ALONE = {"grad", "backward", "__set__", "is_set_to", "view_as", "expand_as", "reshape_as"}
-_LEFT_ALONE |= {"_has_compatible_shallow_copy_type"}
-_HOST_INTEGERS = {"_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
-_HOST_INTEGERS |= {"tensor_split"}
+_LEFT_ALONE |= {_torch.COMPARE_TYPES}
+_HOST_INTEGERS = {_torch.PACK, _torch.UNPACK, "lstm", "gru", "rnn_tanh", "rnn_relu", "tensor_split"}
 _AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__", "__imod__"}
 _AUGMENTED |= {"__ipow__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
 _AUTOCAST_LOWERS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
@@ -97,7 +96,7 @@ def _call(passage: Passage, func: Callable[..., Any], args: Any, kwargs: dict[st
         written = _written(func, name, args, kwargs)
         if written is not None:
             passage.porter.before_write(written)
-        if name == "_pack_padded_sequence" and not args[1].is_cpu:  # lengths that we took off the host
+        if name == _torch.PACK and not args[1].is_cpu:  # lengths that we took off the host
             args = (args[0], args[1].cpu(), *args[2:])
             passage.used_glue()
         if len(operands) > 1 and len({tensor.device for tensor in operands}) > 1:

@@ -29,8 +29,7 @@ class Notices:
             self.given.add(topic)
             warn(message)
 
-    def coupled_rows(self, survey: Survey) -> None:
-        """Where rows affect each other, a step in chunks is not the whole batch's."""
+    def batch_norm(self) -> None:
         if (name := next((name for name, norm in self._norms if mixes_rows(norm)), None)) is not None:
             self.once(
                 "BatchNorm",
@@ -38,6 +37,10 @@ class Notices:
                 "gradients are those of a loop over the chunks, not of the whole batch. Use fewer chunks, "
                 "GroupNorm, or eval mode for these modules.",
             )
+
+    def coupled_rows(self, survey: Survey) -> None:
+        """Where rows affect each other, a step in chunks is not the whole batch's."""
+        self.batch_norm()
         if survey.cuts_sequences and self._sequence_first:
             self.once(
                 "sequence first",

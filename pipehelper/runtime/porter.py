@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper.batch.tree import Rebuilt, map_tensors, write_back
+from pipehelper.placement.devices import CPU
 from pipehelper.runtime.loans import Loans, is_weight
-from pipehelper.runtime.randomness import CPU
 from pipehelper.runtime.relay import Relay
 
 if TYPE_CHECKING:

@@ -20,7 +20,8 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-CPU = torch.device("cpu")
+from pipehelper.placement.devices import CPU
+
 _TAG, _BITS = 0x5EED, 48  # the top bits mark a seed as ours
 _MASK = (1 << _BITS) - 1
 

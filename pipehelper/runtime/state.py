@@ -9,10 +9,10 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
+from pipehelper.placement.layers import qualify
 
 _DEPTH = 3  # how far below a module's attributes we look
 _MOST_ITEMS = 1000  # a larger container, such as a vocabulary, is watched for its length only
@@ -29,7 +29,7 @@ class Snapshot:
         self._tensors: list[tuple[str, Tensor]] = []
         self._seen: set[int] = set()
         for name, module in modules:
-            if not isinstance(module, torch.jit.ScriptModule):  # its attributes are not in Python
+            if not _torch.is_scripted(module):  # its attributes are not in Python
                 self._add_module(name, module, buffers)
         self._lengths = list(map(len, self._views))
         self._values = list(chain.from_iterable(self._views))
@@ -61,7 +61,7 @@ class Snapshot:
                 old, absent = dict(zip(keys, before, strict=True)), object()
                 for key in {**old, **owner}:
                     if not _same(old.get(key, absent), owner.get(key, absent)):
-                        yield _join(name, key)
+                        yield qualify(name, key)
             elif len(owner) != length or not all(map(_same, before, owner)):
                 yield name
 
@@ -70,14 +70,16 @@ class Snapshot:
         self._watch(name, attributes)
         for key, value in attributes.items():
             if key not in _built_in():
-                self._add(_join(name, key), value, _DEPTH)
+                self._add(qualify(name, key), value, _DEPTH)
         members, buffers, hooks = _torch.registries(module)
         buffers = buffers if with_buffers else {}
         for table in (*members, buffers):
             self._watch(name, table)
         for registered in hooks:
-            self._watch(_join(name, "hooks"), registered)
-        self._tensors += [(_join(name, key), buffer) for key, buffer in buffers.items() if buffer is not None]
+            self._watch(qualify(name, "hooks"), registered)
+        self._tensors += [
+            (qualify(name, key), buffer) for key, buffer in buffers.items() if buffer is not None
+        ]
 
     def _add(self, name: str, value: Any, depth: int) -> None:
         if isinstance(value, Tensor):
@@ -95,7 +97,7 @@ class Snapshot:
             return
         self._watch(name, items)
         for key, item in list(items.items() if isinstance(items, dict) else enumerate(items)):
-            self._add(_join(name, key), item, depth - 1)
+            self._add(qualify(name, key), item, depth - 1)
 
     def _watch(self, name: str, owner: Any) -> None:
         self._owners.append((name, owner))
@@ -133,7 +135,3 @@ def _same(old: Any, new: Any) -> bool:
     if type(old) is not type(new) or not isinstance(old, _PLAIN):
         return False
     return len(old) == len(new) and all(map(_same, old, new)) if isinstance(old, tuple) else old == new
-
-
-def _join(name: str, key: object) -> str:
-    return f"{name}.{key}" if name else str(key)

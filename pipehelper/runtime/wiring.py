@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.placement import Plan
+from pipehelper.placement.devices import CPU
 from pipehelper.placement.layers import companions
 from pipehelper.runtime import forwards, randomness
 from pipehelper.runtime.batch_norm import BatchNormForward
@@ -29,7 +30,7 @@ class Wiring:
         self.devices = frozenset(self.stage_devices)
         self.generators = randomness.generators_of(self.devices)
         self.is_spread = len(self.devices) > 1
-        self.moves = self.devices != {randomness.CPU}
+        self.moves = self.devices != {CPU}
         self.is_needed_directly = self.moves or bool(plan.recomputed)
         self.direct_draws: randomness.Draws = {}
         self.gates: list[Gate] = []
@@ -121,7 +122,7 @@ def open_links(plan: Plan) -> Links:
 
 
 def _fusing_forward(module: nn.Module) -> type[forwards.Forward] | None:
-    if isinstance(module, torch.jit.ScriptModule):
+    if _torch.is_scripted(module):
         return None
     return (
         LinearForward if is_plain_linear(module) else EmbeddingForward if is_plain_embedding(module) else None

@@ -1,12 +1,12 @@
 """Schedules as plain data: build, check, time and draw them. Nothing here needs torch or a device."""
 
-from .costs import Costs
-from .named import NAMES, backward_only, build, forward_only, layout
-from .planner import auto
-from .schedule import Kind, Schedule, Turn
-from .simulator import simulate, validate
-from .timeline import Span, Timeline
-from .traffic import Event, workload
+from pipehelper.schedules.costs import Costs
+from pipehelper.schedules.named import NAMES, backward_only, build, forward_only, layout
+from pipehelper.schedules.planner import auto
+from pipehelper.schedules.schedule import Kind, Schedule, Turn
+from pipehelper.schedules.simulator import simulate, validate
+from pipehelper.schedules.timeline import Span, Timeline
+from pipehelper.schedules.traffic import Event, workload
 
 __all__ = [
     "NAMES",

@@ -9,10 +9,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from .notation import COLOURS, INKS, WORDS, duration, printable, summary, ticks, visits
+from pipehelper.schedules.notation import COLOURS, INKS, WORDS, duration, printable, summary, ticks, visits
 
 if TYPE_CHECKING:
-    from .timeline import Span, Timeline
+    from pipehelper.schedules.timeline import Span, Timeline
 
 Paint = Callable[[str, str, str], str]
 """Gives text an ink and a background colour."""

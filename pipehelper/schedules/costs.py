@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import NamedTuple
 
-from .schedule import check_placement
+from pipehelper.schedules.schedule import check_placement
 
 Amounts = float | Sequence[float]
 
@@ -75,7 +75,7 @@ class Costs:
         return cls(divided("forward"), divided("input"), divided("weight"), transfer)
 
 
-class Stages(NamedTuple):
+class StageCosts(NamedTuple):
     """`Costs` laid over a placement, with one entry per stage in every field."""
 
     placement: tuple[int, ...]
@@ -87,12 +87,12 @@ class Stages(NamedTuple):
     sizes: tuple[float, ...] = ()  # per chunk, if they differ: its part of the largest one's costs
 
     @classmethod
-    def of(cls, placement: tuple[int, ...], costs: Costs | None = None) -> Stages:
+    def of(cls, placement: tuple[int, ...], costs: Costs | None = None) -> StageCosts:
         """Spell out `costs`; by default every device needs one unit of time for each kind of work."""
         if costs is None:
             costs = Costs.per_device(placement)
         if not isinstance(costs, Costs):
-            raise ValueError(f"costs must be a Costs, such as Costs(forward=[1, 2]), not {costs!r}")
+            raise ValueError(f"costs must be a Costs, such as Costs(forward=[1, 2]), not {costs!r}.")
         count = len(placement)
         links = costs.transfer
         if isinstance(links, Sequence) and len(links) == count - 1:
@@ -119,14 +119,14 @@ def broadcast(name: str, amounts: Amounts, count: int, unit: str = "stage") -> t
         return (amounts,) * count
     if len(amounts) != count:
         raise ValueError(
-            f"{name} has {len(amounts)} values for {count} {unit}s; give one number, or one per {unit}"
+            f"{name} has {len(amounts)} values for {count} {unit}s; give one number, or one per {unit}."
         )
     return tuple(amounts)
 
 
 def _amount(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise ValueError(f"{name} must be a number or a list of numbers, not {value!r}")
+        raise ValueError(f"{name} must be a number or a list of numbers, not {value!r}.")
     if value < 0 or not value <= MAX_COST:  # NaN fails the second test
-        raise ValueError(f"{name} must be a cost from 0 to {MAX_COST:g}, not {value}")
+        raise ValueError(f"{name} must be a cost from 0 to {MAX_COST:g}, not {value}.")
     return float(value)

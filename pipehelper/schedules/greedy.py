@@ -13,8 +13,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .costs import ROUNDING, Stages
-from .schedule import B, F, I, Schedule, Turn, W, stages_by_device
+from pipehelper.schedules.costs import ROUNDING, StageCosts
+from pipehelper.schedules.schedule import B, F, I, Schedule, Turn, W, stages_by_device
 
 FORWARD, INPUT, WEIGHT = range(3)
 LEAST_ROOM = 0.5  # that a chunk takes, however small: not all of a model's memory shrinks with its input
@@ -37,7 +37,7 @@ class Game:
         makespan: What the simulator will find for `schedule()`.
     """
 
-    def __init__(self, stages: Stages, chunks: int, limits: Sequence[float], policy: Policy) -> None:
+    def __init__(self, stages: StageCosts, chunks: int, limits: Sequence[float], policy: Policy) -> None:
         self._stages, self._chunks, self._policy = stages, chunks, policy
         self._sizes = stages.sizes or (1.0,) * chunks
         self._bulks = [max(size, LEAST_ROOM) for size in self._sizes]

@@ -6,10 +6,19 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from . import patterns
-from .costs import Costs, Stages
-from .schedule import MAX_STAGES, B, F, Kind, Schedule, check_count, check_size, stages_by_device
-from .search import search
+from pipehelper.schedules import patterns
+from pipehelper.schedules.costs import Costs, StageCosts
+from pipehelper.schedules.schedule import (
+    MAX_STAGES,
+    B,
+    F,
+    Kind,
+    Schedule,
+    check_count,
+    check_size,
+    stages_by_device,
+)
+from pipehelper.schedules.search import search
 
 NAMES = ("sequential", "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "v-half")
 """The names that `build` knows."""
@@ -72,7 +81,7 @@ def backward_only(placement: Sequence[int], chunks: int) -> Schedule:
 def check_name(name: str, known: Sequence[str] = NAMES) -> None:
     """Refuse a schedule name that is not among the known ones."""
     if not isinstance(name, str) or name not in known:
-        raise ValueError(f"unknown schedule {name!r}; choose from {', '.join(known)}")
+        raise ValueError(f"Unknown schedule {name!r}; choose from {', '.join(known)}.")
 
 
 @functools.lru_cache(maxsize=64)
@@ -104,7 +113,7 @@ def _build(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
 def _searched(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
     """Order the work as if all devices were equally loaded."""
     devices, hosted = len(set(placement)), stages_by_device(placement)
-    stages = Stages.of(placement, Costs.per_device(placement, 1, 2, 0) if name == "1f1b" else None)
+    stages = StageCosts.of(placement, Costs.per_device(placement, 1, 2, 0) if name == "1f1b" else None)
     limits: list[float] = [min(chunks, devices // 2 + 1 if name == "v-half" else devices)] * len(hosted)
     # On a V's way up the gradient is back soon, so a short step need not keep every chunk there.
     lean = list(limits)

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .schedule import B, F, I, W
+from pipehelper.schedules.schedule import B, F, I, W
 
 if TYPE_CHECKING:
-    from .timeline import Span, Timeline
+    from pipehelper.schedules.timeline import Span, Timeline
 
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
 WORDS = {F: "forward", B: "backward", I: "input gradient", W: "weight gradient"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from .schedule import B, F, I, Kind, Schedule, Turn, W
+from pipehelper.schedules.schedule import B, F, I, Kind, Schedule, Turn, W
 
 
 def deal(placement: tuple[int, ...], chunks: int, turns: Iterable[Turn]) -> Schedule:

@@ -6,10 +6,10 @@ import html
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from .notation import COLOURS, INKS, WORDS, duration, printable, summary, ticks, visits
+from pipehelper.schedules.notation import COLOURS, INKS, WORDS, duration, printable, summary, ticks, visits
 
 if TYPE_CHECKING:
-    from .timeline import Timeline
+    from pipehelper.schedules.timeline import Timeline
 
 _WIDTH, _EDGE, _TOP, _ROW, _BAR, _FIGURES = 1000, 20, 54, 32, 26, 100
 _LETTER = 6.6  # about how wide a character of the 12-pixel font is

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from numbers import Real
 
-from .costs import ROUNDING, Amounts, Costs, Stages, broadcast
-from .named import NAMES, build
-from .schedule import Schedule, check_size
-from .search import search
-from .simulator import run
-from .timeline import peak
+from pipehelper.schedules.costs import ROUNDING, Amounts, Costs, StageCosts, broadcast
+from pipehelper.schedules.named import NAMES, build
+from pipehelper.schedules.schedule import Schedule, check_size
+from pipehelper.schedules.search import search
+from pipehelper.schedules.simulator import run
+from pipehelper.schedules.timeline import peak
 
 _EFFORT = 40_000
 
@@ -34,7 +34,7 @@ def auto(placement: Sequence[int], chunks: int, costs: Costs, in_flight: Amounts
         ValueError: A size or limit is impossible, or the costs do not fit the stages.
     """
     placement, chunks = check_size(placement, chunks)
-    stages = Stages.of(placement, costs)
+    stages = StageCosts.of(placement, costs)
     usual = [max(1, *_peaks(build("1f1b", placement, chunks), stages))] * (max(placement) + 1)
     limits = usual if in_flight is None else _limits(in_flight, len(usual), chunks)
     # No order is slower than `sequential`, and `gpipe` holds every chunk wherever a stage keeps anything.
@@ -68,22 +68,22 @@ def refit(schedule: Schedule, costs: Costs, in_flight: Sequence[float], sizes: S
     More small chunks fit the same memory, and cover the waits for large ones. The search is short, since the
     sizes may be new at every step.
     """
-    stages = Stages.of(schedule.placement, costs)._replace(sizes=tuple(sizes))
+    stages = StageCosts.of(schedule.placement, costs)._replace(sizes=tuple(sizes))
     game = search(stages, schedule.chunks, in_flight, effort=0)
     return game.schedule() if game.makespan < makespan(schedule, stages) * (1 - ROUNDING) else schedule
 
 
-def makespan(schedule: Schedule, stages: Stages) -> float:
+def makespan(schedule: Schedule, stages: StageCosts) -> float:
     """How long a valid schedule takes."""
     return max(span.end for span in run(schedule, stages))
 
 
-def _peaks(schedule: Schedule, stages: Stages) -> list[float]:
+def _peaks(schedule: Schedule, stages: StageCosts) -> list[float]:
     return [peak(order, stages.share) for order in schedule.orders]
 
 
 def _limits(in_flight: Amounts, devices: int, chunks: int) -> list[float]:
     limits = broadcast("in_flight", in_flight, devices, "device")
     if not all(isinstance(limit, Real) and not isinstance(limit, bool) and limit >= 1 for limit in limits):
-        raise ValueError(f"in_flight must be at least 1, the activations of one chunk, not {in_flight!r}")
+        raise ValueError(f"in_flight must be at least 1, the activations of one chunk, not {in_flight!r}.")
     return [float(min(limit, chunks)) for limit in limits]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple, SupportsIndex
+from typing import NamedTuple
+
+from pipehelper._numbers import whole_number
 
 # Far above real use. They turn a mistyped size into an error before it eats the machine's memory.
 MAX_STAGES = 4096
@@ -68,7 +69,7 @@ class Schedule:
                 homes.setdefault(turn.stage, device)
         first_absent = next(stage for stage in range(len(homes) + 1) if stage not in homes)
         if not homes or first_absent < len(homes):
-            raise ValueError(f"no device has a turn of stage {first_absent}; number the stages from 0")
+            raise ValueError(f"No device has a turn of stage {first_absent}; number the stages from 0.")
         chunks = 1 + max(turn.chunk for order in parsed for turn in order)
         return cls(*check_size([homes[stage] for stage in range(len(homes))], chunks), parsed)
 
@@ -80,25 +81,20 @@ def _parse_turn(word: str) -> Turn:
     match = re.fullmatch(r"([0-9]{1,9})([FBIW])([0-9]{1,9})", word)
     if match is None:
         raise ValueError(
-            f"{word[:40]!r} is not a turn; write stage, kind (F, B, I or W) and chunk, as in 0F3"
+            f"{word[:40]!r} is not a turn; write stage, kind (F, B, I or W) and chunk, as in 0F3."
         )
     return Turn(int(match[1]), Kind(match[2]), int(match[3]))
 
 
 def check_count(name: str, value: object, low: int = 1, high: int = MAX_VISITS) -> int:
-    """Return `value` as an int, or say why it is no whole number from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
-    count = operator.index(value)
-    if not low <= count <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {count}")
-    return count
+    """Return a size as an int. Every size here has an upper limit."""
+    return whole_number(name, value, low, high)
 
 
 def check_placement(placement: Sequence[int]) -> tuple[int, ...]:
     """Return `placement` as a tuple of device indices."""
     if not isinstance(placement, Sequence):
-        raise ValueError(f"placement must list each stage's device, as in (0, 1, 2), not {placement!r}")
+        raise ValueError(f"placement must list each stage's device, as in (0, 1, 2), not {placement!r}.")
     check_count("the number of stages", len(placement), high=MAX_STAGES)
     return tuple(check_count("a device index", device, 0, MAX_STAGES - 1) for device in placement)
 
@@ -108,7 +104,7 @@ def check_size(placement: Sequence[int], chunks: int) -> tuple[tuple[int, ...], 
     placement, chunks = check_placement(placement), check_count("chunks", chunks)
     if len(placement) * chunks > MAX_VISITS:
         raise ValueError(
-            f"{len(placement)} stages times {chunks} chunks is above the limit of {MAX_VISITS}; use fewer"
+            f"{len(placement)} stages times {chunks} chunks is above the limit of {MAX_VISITS}; use fewer."
         )
     return placement, chunks
 

@@ -11,9 +11,9 @@ import random
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from .costs import ROUNDING, Stages
-from .greedy import LEAST_ROOM, Game, Policy
-from .schedule import stages_by_device
+from pipehelper.schedules.costs import ROUNDING, StageCosts
+from pipehelper.schedules.greedy import LEAST_ROOM, Game, Policy
+from pipehelper.schedules.schedule import stages_by_device
 
 # Where the search starts: (windows, ranking, patience, eager). Each was picked for adding the most to those
 # before it, over equal and unequal stages in line, looped and V layouts.
@@ -35,7 +35,7 @@ _OPENINGS = (
 _FEWEST_GAMES, _MOST_GAMES = 3, 100
 
 
-def search(stages: Stages, chunks: int, limits: Sequence[float], effort: int, finalists: int = 1) -> Game:
+def search(stages: StageCosts, chunks: int, limits: Sequence[float], effort: int, finalists: int = 1) -> Game:
     """Return the shortest game found within `limits`, after playing about `effort` turns.
 
     Policies are tried on a shortened step, and only the best few `finalists` on the whole.
@@ -57,7 +57,7 @@ def search(stages: Stages, chunks: int, limits: Sequence[float], effort: int, fi
     return min(finals, key=lambda game: game.makespan)
 
 
-def lower_bound(stages: Stages, chunks: int) -> float:
+def lower_bound(stages: StageCosts, chunks: int) -> float:
     """Return a time that no order can beat, even with unlimited memory.
 
     A device cannot start before the first chunk reaches it. Then it has all of its work to do, and only its
@@ -77,7 +77,7 @@ def lower_bound(stages: Stages, chunks: int) -> float:
     return bound
 
 
-def _policies(stages: Stages, limits: Sequence[float], tried: dict[Policy, Game]) -> Iterator[Policy]:
+def _policies(stages: StageCosts, limits: Sequence[float], tried: dict[Policy, Game]) -> Iterator[Policy]:
     """Yield the openings, then small changes to the best policy in `tried`, which the caller fills."""
     count = len(stages.placement)
     bulk = fmean(max(size, LEAST_ROOM) for size in stages.sizes or [1.0])
@@ -101,7 +101,7 @@ def _policies(stages: Stages, limits: Sequence[float], tried: dict[Policy, Game]
             yield best._replace(eager=not best.eager)
 
 
-def _rankings(stages: Stages) -> dict[str, tuple[tuple[float, ...], float]]:
+def _rankings(stages: StageCosts) -> dict[str, tuple[tuple[float, ...], float]]:
     """Return the ranks and pace of each ranking. Weight gradients compete only among themselves."""
     count = len(stages.placement)
 
@@ -121,7 +121,7 @@ def _rankings(stages: Stages) -> dict[str, tuple[tuple[float, ...], float]]:
     }
 
 
-def _windows(stages: Stages, limits: Sequence[float]) -> dict[str, tuple[int, ...]]:
+def _windows(stages: StageCosts, limits: Sequence[float]) -> dict[str, tuple[int, ...]]:
     """Share out memory by how long each stage waits for its gradient, rounding in several ways."""
     trips = [f + i + 2 * t for f, i, t in zip(stages.forward, stages.input, stages.transfer, strict=True)]
     waits, shares = list(itertools.accumulate(reversed(trips)))[::-1], stages.share

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from .costs import Costs, Stages
-from .schedule import B, F, I, Kind, Schedule, Turn, W, check_size
-from .timeline import Span, Timeline
+from pipehelper.schedules.costs import Costs, StageCosts
+from pipehelper.schedules.schedule import B, F, I, Kind, Schedule, Turn, W, check_size
+from pipehelper.schedules.timeline import Span, Timeline
 
 _FAULTS_SHOWN = 8
 
@@ -25,7 +25,7 @@ def simulate(schedule: Schedule, costs: Costs | None = None) -> Timeline:
     """
     kinds = {turn.kind for order in schedule.orders for turn in order}
     _check_work(schedule, forward=F in kinds or not kinds, backward=kinds != {F})
-    stages = Stages.of(tuple(schedule.placement), costs)
+    stages = StageCosts.of(tuple(schedule.placement), costs)
     labels = [f"device {index}" for index in range(len(schedule.orders))]
     return Timeline(run(schedule, stages, forward=F in kinds), labels, shares=stages.share)
 
@@ -43,10 +43,10 @@ def validate(schedule: Schedule, *, forward: bool = True, backward: bool = True)
             device stands and what it waits for.
     """
     _check_work(schedule, forward, backward)
-    run(schedule, Stages.of(tuple(schedule.placement)), forward)
+    run(schedule, StageCosts.of(tuple(schedule.placement)), forward)
 
 
-def run(schedule: Schedule, stages: Stages, forward: bool = True) -> list[Span]:
+def run(schedule: Schedule, stages: StageCosts, forward: bool = True) -> list[Span]:
     """Time a schedule whose work is known to be complete. Every span comes after those that it depends on."""
     last = len(stages.placement) - 1
     whole = [input + weight for input, weight in zip(stages.input, stages.weight, strict=True)]
@@ -92,7 +92,7 @@ def run(schedule: Schedule, stages: Stages, forward: bool = True) -> list[Span]:
 def _deadlock(
     schedule: Schedule, positions: list[int], waiting: dict[tuple[int, Kind, int], list[int]]
 ) -> str:
-    lines = ["the schedule deadlocks:"]
+    lines = ["The schedule deadlocks:"]
     for device, (stage, kind, chunk) in sorted(
         (d, need) for need, devices in waiting.items() for d in devices
     ):
@@ -111,7 +111,7 @@ def _check_work(schedule: Schedule, forward: bool, backward: bool) -> None:
     faults = list(_faults(schedule, forward, backward))
     if faults:
         more = f"; and {len(faults) - _FAULTS_SHOWN} more" if len(faults) > _FAULTS_SHOWN else ""
-        raise ValueError(f"the schedule is not valid: {'; '.join(faults[:_FAULTS_SHOWN])}{more}")
+        raise ValueError(f"The schedule is not valid: {'; '.join(faults[:_FAULTS_SHOWN])}{more}.")
 
 
 def _faults(schedule: Schedule, forward: bool, backward: bool) -> Iterator[str]:

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from . import chart, picture, trace
-from .notation import SECONDS, duration
-from .schedule import MAX_STAGES, F, Turn, check_count
+from pipehelper.schedules import chart, picture, trace
+from pipehelper.schedules.notation import SECONDS, duration
+from pipehelper.schedules.schedule import MAX_STAGES, F, Turn, check_count
 
 
 class Span(NamedTuple):
@@ -50,13 +50,15 @@ class Timeline:
         shares: Sequence[float] | None = None,
     ) -> None:
         if unit and unit not in SECONDS:
-            raise ValueError(f"unknown time unit {unit!r}; choose from {', '.join(SECONDS)}, or leave it out")
+            raise ValueError(
+                f"Unknown time unit {unit!r}; choose from {', '.join(SECONDS)}, or leave it out."
+            )
         self.spans = tuple(sorted(spans, key=lambda span: span.start))
         self.unit = unit
         self._shares = shares
         for span in self.spans:
             if not -math.inf < span.start <= span.end < math.inf:
-                raise ValueError(f"{span.turn} cannot last from {span.start} to {span.end}")
+                raise ValueError(f"{span.turn} cannot last from {span.start} to {span.end}.")
         for device in {span.device for span in self.spans}:
             check_count("a span's device index", device, 0, MAX_STAGES - 1)
         devices = 1 + max((span.device for span in self.spans), default=-1)
@@ -114,7 +116,9 @@ class Timeline:
         path = Path(path)
         render = {".svg": picture.svg, ".json": trace.chrome_trace}.get(path.suffix.lower())
         if render is None:
-            raise ValueError(f"cannot write {str(path)!r}: end it in .svg for a picture or .json for a trace")
+            raise ValueError(
+                f"Cannot write {str(path)!r}: end it in .svg for a picture or .json for a trace."
+            )
         path.write_text(render(self), encoding="utf-8")
 
     def __str__(self) -> str:

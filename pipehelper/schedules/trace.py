@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Any
 
-from .notation import SECONDS, WORDS, printable
+from pipehelper.schedules.notation import SECONDS, WORDS, printable
 
 if TYPE_CHECKING:
-    from .timeline import Timeline
+    from pipehelper.schedules.timeline import Timeline
 
 
 def chrome_trace(timeline: Timeline) -> str:

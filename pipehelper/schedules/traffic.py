@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .costs import Costs
-from .schedule import F, Schedule, Turn, W, check_count
-from .simulator import simulate
+from pipehelper.schedules.costs import Costs
+from pipehelper.schedules.schedule import F, Schedule, Turn, W, check_count
+from pipehelper.schedules.simulator import simulate
 
 ELEMENT_SIZES = {
     "float64": 8,
@@ -126,9 +126,8 @@ class Traffic:
         self._group_size = check_count("tensor_parallel", tensor_parallel)
         self._ranks_per_device = self._group_size * check_count("data_parallel", data_parallel)
         self._world = self._ranks_per_device * len(schedule.orders)
-        tokens = check_count("seq_length", seq_length, high=_MAX_SIZE) * check_count(
-            "micro_batch", micro_batch
-        )
+        rows = check_count("micro_batch", micro_batch)
+        tokens = rows * check_count("seq_length", seq_length, high=_MAX_SIZE)
         self._bytes = tokens * check_count("hidden_size", hidden_size, high=_MAX_SIZE) * _element_size(dtype)
         self._broadcasts = (40, 8 * (self._world + tokens))  # AICB's sizes for the batch's shape and data
         # Each message passes at the moment when its receiver starts to use it, in a run where all turns take
@@ -186,5 +185,5 @@ def _element_size(dtype: object) -> int:
         else getattr(dtype, "itemsize", None)
     )
     if not isinstance(size, int):
-        raise ValueError(f"unknown dtype {dtype!r}; give a torch.dtype or one of {', '.join(ELEMENT_SIZES)}")
+        raise ValueError(f"Unknown dtype {dtype!r}; give a torch.dtype or one of {', '.join(ELEMENT_SIZES)}.")
     return size

@@ -173,11 +173,11 @@ def test_tensors_beside_chunks_are_cut_to_match(pieces, rows):
         ((Chunks([X, X]), X), r"batch\[1\] has shape \[4, 3\], but the batch has 8 rows"),
         ((Chunks([1, 2, 3, 4, 5]), X), "5 pieces, but .* only 4 rows"),
         (Chunks([Chunks([X])]), "Chunks inside Chunks"),
-        (Chunks([X, X[:0]]), "the batch is empty"),
-        (Chunks([{"x": X}, {}]), "piece 1 .* no tensor"),
-        ({"x": X[:0]}, r"the batch is empty: batch\['x'\] has shape \[0, 3\]"),
-        (((), {}), "the batch is empty"),
-        (None, "the batch is empty"),
+        (Chunks([X, X[:0]]), "The batch is empty"),
+        (Chunks([{"x": X}, {}]), "Piece 1 .* no tensor"),
+        ({"x": X[:0]}, r"The batch is empty: batch\['x'\] has shape \[0, 3\]"),
+        (((), {}), "The batch is empty"),
+        (None, "The batch is empty"),
         (["a", "b"], "no tensor with rows"),
     ],
 )
@@ -190,7 +190,7 @@ def test_unfit_markers_and_counts():
     for count, error in [(0, ValueError), (2.0, TypeError), (True, TypeError), (lambda _: 0, ValueError)]:
         with pytest.raises(error, match="chunks must be"):
             cut(X, count)
-    with pytest.raises(TypeError, match="dim must be an integer"):
+    with pytest.raises(TypeError, match="dim must be a whole number"):
         Along(X, "rows")
     with pytest.raises(TypeError, match="not a Tensor"):
         Chunks(X)

@@ -67,7 +67,7 @@ def test_a_tensor_common_to_all_chunks_comes_back_once():
     ],
 )
 def test_what_cannot_be_decided_is_refused_by_name(make, message):
-    with pytest.raises(ValueError, match=rf"cannot join output\['a'\].left: .*{message}.*single chunk"):
+    with pytest.raises(ValueError, match=rf"Cannot join output\['a'\].left: .*{message}.*single chunk"):
         join([{"a": Pair(make(i), None)} for i in range(2)], [2, 2])
 
 
@@ -81,18 +81,17 @@ def test_what_cannot_be_decided_is_refused_by_name(make, message):
     ],
 )
 def test_other_objects_are_refused(make):
-    with pytest.raises(TypeError, match=r"cannot join output\[1\]"):
+    with pytest.raises(TypeError, match=r"Cannot join output\[1\]"):
         join([(None, make()) for _ in range(2)], [2, 2])
 
 
 @pytest.mark.parametrize(
     "wrap", [lambda x: x, lambda x: (x, None), lambda x: {"aux_loss": x}, lambda x: {"Losses": {"ce": x}}]
 )
-def test_losses_are_averaged_or_summed(wrap):
+def test_losses_are_averaged(wrap):
     outputs = [wrap(torch.tensor(value)) for value in (1.0, 5.0)]
     assert leaves(join(outputs, [3, 1]))[0] == 2
     assert leaves(join(outputs, [3, 1], weights=[1, 3]))[0] == 4
-    assert leaves(join(outputs, [3, 1], sum_losses=True))[0] == 6
 
 
 def test_a_chunk_with_nothing_to_score_adds_nothing():
@@ -147,7 +146,7 @@ def test_arbitrary_outputs_are_joined_or_refused_in_our_words(outputs, rows):
     try:
         assert type(join(outputs, rows)) is type(outputs[0])
     except (TypeError, ValueError) as error:
-        assert str(error).startswith("cannot join output")
+        assert str(error).startswith("Cannot join output")
 
 
 SMALL = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -107,7 +107,7 @@ def test_a_mapping_that_cannot_be_rebuilt_is_named():
         def __len__(self):
             return 1
 
-    with pytest.raises(TypeError, match="cannot rebuild a Fixed"):
+    with pytest.raises(TypeError, match="Cannot rebuild a Fixed"):
         map_tensors(plus_one, Fixed())
 
 

@@ -121,7 +121,7 @@ runpy.run_module("pipehelper", run_name="__main__")
     [
         (["--steps", "0"], "must be at least 1"),
         (["--devices", "gpu"], "'gpu' is not a device"),
-        (["--devices", "cpu,99"], "device 99 is not available"),
+        (["--devices", "cpu,99"], "Device 99 is not available"),
         (["--devices", ",".join(["cpu"] * 17)], "at most 16 devices"),
         (["--text", "missing.txt"], "'missing.txt' does not exist"),
         (["--text", "."], "is a folder"),

@@ -64,7 +64,7 @@ def test_any_command_line_gives_a_result_or_one_line(command, name, data):
     ("line", "message"),
     [
         ("train", "invalid choice: 'train'"),
-        ("schedule zb-h9", "unknown schedule 'zb-h9'; choose from auto, sequential"),
+        ("schedule zb-h9", "Unknown schedule 'zb-h9'; choose from auto, sequential"),
         ("schedule --devices 0", "must be at least 1"),
         ("schedule --chunks -3", "must be at least 1"),
         ("schedule --chunks many", "expected a whole number"),
@@ -84,7 +84,7 @@ def test_any_command_line_gives_a_result_or_one_line(command, name, data):
         ("workload --csv", "choose it with --rank"),
         ("workload --world-size 6", "multiple of devices times --tensor-parallel (4), not 6"),
         ("workload --global-batch 7 --micro-batch 2", "multiple of replicas times --micro-batch (2), not 7"),
-        ("workload --dtype int3", "unknown dtype 'int3'"),
+        ("workload --dtype int3", "Unknown dtype 'int3'"),
     ],
 )
 def test_mistakes_get_one_line_and_status_2(line, message, tmp_path, monkeypatch):

@@ -93,7 +93,7 @@ def test_a_configuration_saved_on_windows(ask):
         ([], {"model_type": "lama"}, "'lama', which transformers"),
         ([], {**LARGE, "hidden_size": "wide"}, "not a valid llama configuration"),
         ([], {**LARGE, "vocab_size": -1}, "cannot build"),
-        (["--devices", "0"], LARGE, "--devices: must be a whole number"),
+        (["--devices", "0"], LARGE, "--devices: must be at least 1"),
         (["--memory", "24G"], LARGE, "such as '24GiB'"),
         (["--memory", "24"], LARGE, "needs a unit"),
         (["--memory", "1GiB,2GiB", "--devices", "3"], LARGE, "2 values for 3 devices"),

@@ -7,8 +7,8 @@ import torch.distributed.checkpoint
 import torch.distributed.pipelining
 import torch.distributed.run
 
+from pipehelper.calls.training import default_loss
 from pipehelper.integrations.distributed.capture import capture
-from pipehelper.training import default_loss
 from tests.distributed import models
 
 torch.set_num_threads(1)

@@ -134,7 +134,7 @@ def test_dropout_goes_on_where_it_stopped(group, tmp_path):
 @on_ranks(2)
 def test_a_save_that_fails_does_so_on_every_rank(group, tmp_path):
     stages = in_stages(start()[0], group)
-    with pytest.raises(RuntimeError if group.rank() else TypeError, match=r"on rank 0|cannot save 'hook'"):
+    with pytest.raises(RuntimeError if group.rank() else TypeError, match=r"on rank 0|Cannot save 'hook'"):
         save(tmp_path / "last", model=stages, hook=lambda: None)
     with pytest.raises(ValueError, match="pass its Stages"):
         save(tmp_path / "last", model=stages.model)

@@ -116,5 +116,5 @@ def test_an_object_that_cannot_be_joined_is_named():
             return output
 
     pipe = Pipeline(tiny.llama(Boxing), ["cpu", "cpu"], chunks=2)
-    with pytest.raises(TypeError, match=r"cannot join output\['box'\].*SimpleNamespace"):
+    with pytest.raises(TypeError, match=r"Cannot join output\['box'\].*SimpleNamespace"):
         pipe(tiny.prompts()["input_ids"])

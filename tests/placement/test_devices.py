@@ -21,7 +21,7 @@ def test_the_default_is_every_accelerator_or_two_cpu_workers(virtual, monkeypatc
     assert [device.index for device in resolve_devices()] == list(range(torch.accelerator.device_count()))
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
     assert resolve_devices() == (torch.device("cpu"),) * 2
-    with pytest.raises(ValueError, match=r"device 0 is not available.*no accelerator"):
+    with pytest.raises(ValueError, match=r"Device 0 is not available.*no accelerator"):
         resolve_devices([0])
 
 
@@ -34,7 +34,7 @@ def test_the_default_is_every_accelerator_or_two_cpu_workers(virtual, monkeypatc
         (["gpu"], "'gpu' is not a device"),
         ([None], "not a device"),
         ([True], "not a device"),
-        ([99], "device 99 is not available: this machine has"),
+        ([99], "Device 99 is not available: this machine has"),
         ([-1], "not available"),
         (["meta"], "not available"),
         (["cuda:99"], "cuda:99 is not available"),

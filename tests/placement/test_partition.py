@@ -60,7 +60,7 @@ def test_split_evenly(costs, head_starts, counts):
 
 @pytest.mark.parametrize("arguments", [([1], 0), ([1], 2, [0]), ([-1], 1), ([math.nan], 1)])
 def test_split_evenly_refuses_nonsense(arguments):
-    with pytest.raises(ValueError, match=r"cannot split|finite"):
+    with pytest.raises(ValueError, match=r"Cannot split|finite"):
         split_evenly(*arguments)
 
 

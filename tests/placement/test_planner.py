@@ -146,7 +146,7 @@ def test_fewer_chunks_are_in_flight_where_memory_is_short():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"schedule": "fast"}, "unknown schedule 'fast'.*1f1b"),
+        ({"schedule": "fast"}, "Unknown schedule 'fast'.*1f1b"),
         ({"chunks": 0}, "chunks must be from 1"),
         ({"chunks": 2.5}, "whole number"),
         ({"balance": [1, 2]}, "adds up to 3, but the model has 4 layers"),
@@ -169,7 +169,7 @@ def test_fewer_chunks_are_in_flight_where_memory_is_short():
         ({"memory": [1, 2, 3]}, "3 values for 2 devices"),
         ({"speeds": [1, 0]}, "positive"),
         ({"speeds": [1]}, "1 values for 2 devices"),
-        ({"optimizer": torch.optim.Adam}, "unknown optimizer.*momentum"),
+        ({"optimizer": torch.optim.Adam}, "Unknown optimizer.*momentum"),
         ({"compute_loss": squared}, "pass example="),
         ({"compute_loss": 1, "example": torch.zeros(2)}, "must be a function"),
         ({"example": torch.zeros(0, 2)}, "rows|empty"),

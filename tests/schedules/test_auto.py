@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipehelper.schedules import NAMES, Costs, auto, build, simulate, validate
-from pipehelper.schedules.costs import Stages
+from pipehelper.schedules.costs import StageCosts
 from pipehelper.schedules.greedy import Game, Policy
 from pipehelper.schedules.planner import makespan, refit
 from pipehelper.schedules.search import lower_bound
-
-from .steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_way, placements
+from tests.schedules.steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_way, placements
 
 limit = st.sampled_from([1, 1, 1.5, 2, 3, math.inf])
 
@@ -38,7 +37,7 @@ def test_fits_the_limit_and_is_no_worse_than_any_name_that_fits(placement, chunk
     ours = simulate(schedule, costs)
     assert fits(ours)
     assert ours.makespan <= min(rival.makespan for rival in named.values() if fits(rival)) * (1 + 1e-11)
-    assert ours.makespan >= lower_bound(Stages.of(placement, costs), chunks) * (1 - 1e-11)
+    assert ours.makespan >= lower_bound(StageCosts.of(placement, costs), chunks) * (1 - 1e-11)
 
 
 @settings(max_examples=150)
@@ -52,7 +51,7 @@ def test_any_policy_finishes_within_memory_at_the_simulated_time(placement, chun
         patience=tuple(dice.random() for _ in placement),
         eager=dice.random() < 0.5,
     )
-    game = Game(Stages.of(placement, costs), chunks, [most] * (max(placement) + 1), policy)
+    game = Game(StageCosts.of(placement, costs), chunks, [most] * (max(placement) + 1), policy)
     validate(game.schedule())
     timeline = simulate(game.schedule(), costs)
     assert timeline.makespan == pytest.approx(game.makespan, rel=1e-12, abs=0)
@@ -116,7 +115,7 @@ def test_an_order_for_unequal_chunks_is_valid_fits_and_is_no_slower(placement, s
     schedule = refit(as_equals, costs, limits, sizes)
     validate(schedule)
     assert_in_chunk_order(schedule)
-    stages = Stages.of(placement, costs)._replace(sizes=tuple(sizes))
+    stages = StageCosts.of(placement, costs)._replace(sizes=tuple(sizes))
     assert all(most_held(order, stages.share, sizes) <= most + 1e-8 for order in schedule.orders)
     assert makespan(schedule, stages) <= makespan(as_equals, stages)
 
@@ -126,6 +125,6 @@ def test_small_chunks_fill_the_waits_for_large_ones():
     as_equals, gains = auto(line, 16, costs), []
     for _ in range(6):
         sizes = [dice.uniform(0.125, 1) for _ in range(16)]
-        stages = Stages.of(line, costs)._replace(sizes=tuple(sizes))
+        stages = StageCosts.of(line, costs)._replace(sizes=tuple(sizes))
         gains.append(makespan(as_equals, stages) / makespan(refit(as_equals, costs, [4] * 4, sizes), stages))
     assert statistics.mean(gains) > 1.08

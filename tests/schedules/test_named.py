@@ -15,9 +15,8 @@ from pipehelper.schedules import (
     simulate,
     validate,
 )
-
-from .recorded import PEERS, RIVAL_OF
-from .steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_way, placements
+from tests.schedules.recorded import PEERS, RIVAL_OF
+from tests.schedules.steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_way, placements
 
 ODD_PATHS = [(0, 1, 0, 1), (0, 1, 2, 0), (0, 2), (0, 1, 2, 2, 1), (1, 0, 0, 2), (0, 1, 2, 3, 3, 2, 1, 0)]
 
@@ -138,8 +137,8 @@ def test_results_are_cached_whatever_holds_the_placement():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: build("2f2b", (0, 1), 2), "unknown schedule '2f2b'; choose from sequential, gpipe, 1f1b"),
-        (lambda: build(None, (0, 1), 2), "unknown schedule None"),
+        (lambda: build("2f2b", (0, 1), 2), "Unknown schedule '2f2b'; choose from sequential, gpipe, 1f1b"),
+        (lambda: build(None, (0, 1), 2), "Unknown schedule None"),
         (lambda: build("1f1b", (), 2), "number of stages must be from 1"),
         (lambda: build("1f1b", 4, 2), "placement must list each stage's device"),
         (lambda: build("1f1b", (0, -1), 2), "device index must be from 0"),

@@ -125,7 +125,7 @@ def test_refusals(tmp_path):
     with pytest.raises(ValueError, match=r"\.svg for a picture or \.json for a trace"):
         Timeline([]).save(tmp_path / "step.png")
     assert not list(tmp_path.iterdir())
-    with pytest.raises(ValueError, match="unknown time unit 'h'"):
+    with pytest.raises(ValueError, match="Unknown time unit 'h'"):
         Timeline([], unit="h")
     with pytest.raises(ValueError, match="device index"):
         Timeline([span("0F0", -1, 0, 1)])

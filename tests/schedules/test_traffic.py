@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipehelper.schedules import NAMES, Kind, auto, backward_only, build, forward_only, layout, workload
-
-from .steps import chunk_counts, costs_for, placements
+from tests.schedules.steps import chunk_counts, costs_for, placements
 
 SIZES = {"hidden_size": 16, "seq_length": 8}
 
@@ -132,8 +131,8 @@ def test_the_element_size_follows_the_dtype(name):
         ({"rank": 2}, "rank must be from 0 to 1, not 2"),
         ({"hidden_size": 0}, "hidden_size must be from 1"),
         ({"micro_batch": 1.5}, "micro_batch must be a whole number"),
-        ({"dtype": "float7"}, "unknown dtype 'float7'"),
-        ({"dtype": float}, "unknown dtype"),
+        ({"dtype": "float7"}, "Unknown dtype 'float7'"),
+        ({"dtype": float}, "Unknown dtype"),
     ],
 )
 def test_refusals(change, message):

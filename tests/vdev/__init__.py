@@ -4,10 +4,10 @@ They compute real values with the CPU's kernels, and keep CUDA's rules for devic
 docs/contributing.md says what they can and cannot show.
 """
 
-from ._backend import install, take_races
-from ._build import NoCompiler
-from ._faults import break_link, fail_allocation, fail_copy, set_capacity
-from ._trace import Entry, trace
+from tests.vdev._backend import install, take_races
+from tests.vdev._build import NoCompiler
+from tests.vdev._faults import break_link, fail_allocation, fail_copy, set_capacity
+from tests.vdev._trace import Entry, trace
 
 __all__ = [
     "Entry",

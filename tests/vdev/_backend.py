@@ -5,7 +5,7 @@ from ctypes import c_bool, c_char_p, c_int, c_int64
 
 import torch
 
-from . import _build, _kernels, _module
+from tests.vdev import _build, _kernels, _module
 
 # The functions at the end of csrc/backend.cpp: result, then arguments.
 SIGNATURES = {

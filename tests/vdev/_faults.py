@@ -6,8 +6,8 @@ import functools
 
 import torch
 
-from . import _module
-from ._backend import native
+from tests.vdev import _module
+from tests.vdev._backend import native
 
 HOST = -1
 UNARMED = -1

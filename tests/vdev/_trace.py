@@ -5,7 +5,7 @@ import json
 import math
 from typing import NamedTuple
 
-from ._backend import native
+from tests.vdev._backend import native
 
 
 class Entry(NamedTuple):

@@ -14,7 +14,7 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ._trace import Entry, device_of
+from tests.vdev._trace import Entry, device_of
 
 
 @dataclass(frozen=True)

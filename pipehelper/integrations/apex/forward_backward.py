@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipehelper._numbers import whole_number
 from pipehelper.batch import Chunks
-from pipehelper.batch.markers import whole_number
 from pipehelper.integrations.apex import state
 from pipehelper.integrations.apex.calculators import check_replicas
 from pipehelper.integrations.apex.microbatches import microbatches_of_step

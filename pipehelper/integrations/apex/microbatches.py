@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from pipehelper._numbers import whole_number
 from pipehelper._warn import warn
 from pipehelper.batch.cutting import Cutter
-from pipehelper.batch.markers import whole_number
 from pipehelper.batch.rows import sources
 from pipehelper.integrations.apex.calculators import get_micro_batch_size, get_num_microbatches
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pipehelper.batch.markers import whole_number
+from pipehelper._numbers import whole_number
 from pipehelper.integrations.apex import state
 from pipehelper.integrations.apex.chain import KeptPipeline
 from pipehelper.integrations.apex.parallel_state import ModelType

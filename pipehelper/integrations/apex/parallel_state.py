@@ -13,9 +13,29 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, distributed
 
-from pipehelper.batch.markers import whole_number
+from pipehelper._numbers import whole_number
 from pipehelper.integrations.apex import state
 from pipehelper.placement.devices import resolve_devices
+
+__all__ = [
+    "ModelType",
+    "average_losses_across_data_parallel_group",
+    "destroy_model_parallel",
+    "get_data_parallel_group",
+    "get_data_parallel_rank",
+    "get_data_parallel_world_size",
+    "get_pipeline_model_parallel_rank",
+    "get_pipeline_model_parallel_split_rank",
+    "get_pipeline_model_parallel_world_size",
+    "get_virtual_pipeline_model_parallel_rank",
+    "get_virtual_pipeline_model_parallel_world_size",
+    "initialize_model_parallel",
+    "is_pipeline_first_stage",
+    "is_pipeline_last_stage",
+    "is_pipeline_stage_after_split",
+    "is_pipeline_stage_before_split",
+    "model_parallel_is_initialized",
+]
 
 
 class ModelType(enum.Enum):

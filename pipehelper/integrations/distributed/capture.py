@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 from pipehelper import _torch
 from pipehelper._warn import warn
 from pipehelper.batch import leaves, map_tensors
+from pipehelper.calls.training import ComputeLoss, read_loss
 from pipehelper.placement import measuring
 from pipehelper.placement.measure import ghost_of
 from pipehelper.placement.parts import tensors_of
-from pipehelper.training import ComputeLoss, read_loss
 
 _ROOT = "model"
 

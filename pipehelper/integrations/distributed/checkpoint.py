@@ -242,11 +242,10 @@ def _check_fit(folder: Path, module: nn.Module, saved: dict[str, Any]) -> None:
     own = module.state_dict()
     faults = [f"{name} is only in the checkpoint" for name in saved if name not in own]
     for name, value in own.items():
+        shape = list(getattr(saved.get(name), "size", ()))
         if name not in saved:
             faults.append(f"{name} is missing from the checkpoint")
-        elif isinstance(value, Tensor) and (shape := list(getattr(saved[name], "size", ()))) != list(
-            value.shape
-        ):
+        elif isinstance(value, Tensor) and shape != list(value.shape):
             faults.append(f"{name} has shape {shape} in the checkpoint, {list(value.shape)} here")
     if faults:
         more = f", and {len(faults) - 1} more" * (len(faults) > 1)

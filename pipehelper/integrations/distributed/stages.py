@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,25 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from pipehelper import _torch
-from pipehelper._warn import warn
-from pipehelper.batch import Cut, cut, named_leaves
-from pipehelper.batch.tree import SCALARS
+from pipehelper.batch import Cut, cut
 from pipehelper.batch.weights import weigh
-from pipehelper.integrations.distributed.capture import capture, tensors_in
+from pipehelper.calls.training import ComputeLoss, StepResult, check_step_arguments, default_loss
+from pipehelper.integrations.distributed.capture import tensors_in
 from pipehelper.integrations.distributed.holdings import Holdings, own_random_numbers
 from pipehelper.integrations.distributed.program import Program
+from pipehelper.integrations.distributed.programs import Programs
 from pipehelper.placement import Plan, make_plan, resolve_devices
 from pipehelper.placement.chunks import CHUNKS_PER_DEVICE
 from pipehelper.placement.parts import tensors_of
 from pipehelper.replicas import Replicas, has_no_rows
 from pipehelper.replicas.channel import Channel, as_bytes, check_group, digest, first_to_differ
-from pipehelper.runtime.batch_norm import mixes_rows
-from pipehelper.runtime.state import Snapshot
+from pipehelper.runtime.notices import Notices
 from pipehelper.schedules.named import check_name
-from pipehelper.training import ComputeLoss, StepResult, check_step_arguments, default_loss
-
-_MOST_PROGRAMS = 16
 
 
 class Stages:
@@ -94,7 +89,6 @@ class Stages:
         if not isinstance(recompute, bool):
             raise ValueError(f"recompute must be True or False, for whole stages, not {recompute!r}.")
         self.model, self.device = model, _resolve(device)
-        self._compute_loss = compute_loss or default_loss
         self._main_input = getattr(model, "main_input_name", None)
         self._chunks = CHUNKS_PER_DEVICE * group.size() if chunks is None else chunks
         self._channel = channel = Channel(group, [self.device])
@@ -128,17 +122,15 @@ class Stages:
         channel.check_alike(list(tensors_of(model)))
         self._agree((plan.balance, schedule), "cut the model differently. Give all the same arguments")
 
-        self._programs: dict[Hashable, Program] = {}
-        self._traces = 0
-        self._norms = {n: m for n, m in model.named_modules() if isinstance(m, _torch.BatchNorm)}
-        self._state = Snapshot(model.named_modules())
-        (program,) = self._programs_for(self._cut(example).chunks[:1])
+        self._programs = Programs(model, compute_loss or default_loss, self.plan, group, self.device)
+        self._notices = Notices(model)
+        (program,) = self._programs.for_chunks(self._cut(example).chunks[:1])
         self._holdings = Holdings(model, plan, program.users, channel)
         self._holdings.keep_own(self.device)
         self._replicas: Replicas | None = None
         if replica_group is not None:
             self._replicas = Replicas(model, _relabelled(plan, self.device), replica_group)
-        self._state = Snapshot(model.named_modules())
+        self._programs.accept_changes()
 
     def forward_backward(
         self,
@@ -169,7 +161,7 @@ class Stages:
                 (trains, normalizer, [_contents(chunk) for chunk in pieces.chunks]),
                 "make different calls. Give every stage the same batch, and seed them alike",
             )
-            programs = self._programs_for(pieces.chunks)
+            programs = self._programs.for_chunks(pieces.chunks)
             self._check(programs, trains)
             if weight is None:
                 calls = list(zip(programs, pieces.chunks, pieces.rows, strict=True))
@@ -253,54 +245,13 @@ class Stages:
             if trains and not program.is_differentiable:
                 raise RuntimeError("The loss depends on no trainable parameter. To evaluate, use no_grad().")
         if len(programs) > 1:
-            self._warn_of_batch_norm()
-
-    def _warn_of_batch_norm(self) -> None:
-        if (name := next((name for name, norm in self._norms.items() if mixes_rows(norm)), None)) is not None:
-            self._norms.clear()
-            warn(
-                f"BatchNorm ({name}) normalises each chunk by itself, so its statistics and the gradient are "
-                "those of a loop over the chunks. Use fewer chunks, GroupNorm, or eval mode for it."
-            )
+            self._notices.batch_norm()
 
     def _agree(self, description: object, complaint: str) -> None:
         if self._channel.is_broken:
             raise RuntimeError("The ranks are out of step. Start them all again from the last checkpoint.")
         if (rank := first_to_differ(self._channel.compare([digest(description)]))) is not None:
             raise ValueError(f"Ranks 0 and {rank} {complaint}.")
-
-    def _programs_for(self, chunks: Sequence[Any]) -> list[Program]:
-        self._state.accept_writes()
-        if changed := self._state.changes():
-            if not all(name.rpartition(".")[2] == "training" for name in changed):
-                self._programs.clear()  # they have the old attributes built in
-            self._state = Snapshot(self.model.named_modules())
-        mode = (
-            tuple(module.training for module in self.model.modules()),
-            tuple((parameter.requires_grad, parameter.dtype) for parameter in self.model.parameters()),
-            torch.is_autocast_enabled(self.device.type) and torch.get_autocast_dtype(self.device.type),
-            torch.is_grad_enabled(),
-        )
-        forms = list(map(_form, chunks))
-        examples = dict(zip(forms, chunks, strict=True))
-        programs = {form: self._program((mode, form), chunk) for form, chunk in examples.items()}
-        return [programs[form] for form in forms]
-
-    def _program(self, key: Hashable, chunk: Any) -> Program:
-        if (program := self._programs.pop(key, None)) is None:
-            traced = capture(self.model, chunk, self._compute_loss, self.device)
-            program = Program(traced, self.plan, self._channel.group, self.device)
-            self._traces += 1
-            if self._traces == _MOST_PROGRAMS:
-                warn(
-                    f"The model has been traced {self._traces} times: once for each new shape, plain value "
-                    "in the batch, or attribute of the model. Pad batches to a few lengths, and pass values "
-                    "that change as tensors."
-                )
-        self._programs[key] = program  # now the newest
-        if len(self._programs) > _MOST_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        return program
 
 
 def _resolve(device: str | int | torch.device | None) -> torch.device:
@@ -321,17 +272,6 @@ def _check_crossing(stages: dist.ProcessGroup, replicas: dist.ProcessGroup) -> N
 def _relabelled(plan: Plan, device: torch.device) -> Plan:
     stages = tuple(dataclasses.replace(stage, device=device) for stage in plan.stages)
     return dataclasses.replace(plan, devices=(device,) * len(stages), stages=stages)
-
-
-def _form(chunk: Any) -> Hashable:
-    """All that a trace may depend on. An object that is no plain value is known by its identity."""
-    first: dict[int, int] = {}
-    return tuple(
-        (path, leaf.shape, leaf.dtype, first.setdefault(id(leaf), len(first)))
-        if isinstance(leaf, Tensor)
-        else (path, repr(leaf), type(leaf) in SCALARS or id(leaf))
-        for path, leaf in named_leaves(chunk)
-    )
 
 
 def _contents(chunk: Any) -> list[tuple[torch.Size, int]]:

@@ -51,7 +51,7 @@ def load(
     """
     for name in ("device_map", "max_memory", "offload_folder"):
         if name in options:
-            raise ValueError(f"load places the model itself: give devices, balance or memory, not {name}")
+            raise ValueError(f"load places the model itself: give devices, balance or memory, not {name}.")
     own = inspect.signature(pipehelper.Pipeline).parameters
     pipeline = {name: options.pop(name) for name in own if name in options}
     planning = {name: pipeline[name] for name in inspect.signature(make_plan).parameters if name in pipeline}
@@ -94,7 +94,7 @@ def read_config(name_or_path: str | os.PathLike[str], **options: Any) -> PreTrai
     if settings["model_type"] not in transformers.CONFIG_MAPPING:
         raise ValueError(
             f"{path} has model_type {settings['model_type']!r}, which transformers "
-            f"{transformers.__version__} does not know; check the spelling, or upgrade transformers"
+            f"{transformers.__version__} does not know; check the spelling, or upgrade transformers."
         )
     try:
         return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **options)
@@ -104,15 +104,15 @@ def read_config(name_or_path: str | os.PathLike[str], **options: Any) -> PreTrai
 
 def _read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise FileNotFoundError(f"{path} does not exist; give a hub name, a config.json or its folder")
+        raise FileNotFoundError(f"{path} does not exist; give a hub name, a config.json or its folder.")
     if path.stat().st_size > 2**26:
-        raise ValueError(f"{path} is too large for a configuration; give the config.json beside the weights")
+        raise ValueError(f"{path} is too large for a configuration; give the config.json beside the weights.")
     try:
         settings = json.loads(path.read_bytes())  # from bytes, it copes with a BOM and with UTF-16
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON in UTF-8: {error}") from None
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
-        raise ValueError(f'{path} has no "model_type", so it is not the config.json of a transformers model')
+        raise ValueError(f'{path} has no "model_type", so it is not the config.json of a transformers model.')
     return settings
 
 

@@ -21,9 +21,9 @@ from transformers.training_args import OptimizerNames
 from pipehelper._warn import warn
 from pipehelper.batch import Chunks, Cut, cut, join, map_tensors
 from pipehelper.batch.weights import Count
+from pipehelper.calls.training import StepResult
 from pipehelper.integrations.transformers.reduction import Reduction, find_reduction
 from pipehelper.pipeline import Pipeline
-from pipehelper.training import StepResult
 
 Items = Tensor | int | None  # Trainer's `num_items_in_batch`
 
@@ -131,7 +131,7 @@ class PipelineTrainer(Trainer):
         loss = (result.loss if result.weight else torch.tensor(math.nan)).to(self.args.device)
         if prediction_loss_only:
             return loss, None, None
-        outputs = [  # A chunk with nothing to score was skipped.
+        outputs = [  # a chunk with nothing to score was skipped
             self._run_whole(chunk, items, keep).extras[0] if kept is None else kept
             for chunk, kept in zip(pieces.chunks, result.extras, strict=True)
         ]
@@ -200,7 +200,7 @@ class PipelineTrainer(Trainer):
         model = self.pipeline.model
         was_training = model.training
         model.eval()
-        try:  # The generator stays as it is, since a resumed run asks again.
+        try:  # the generator stays as it is, since a resumed run asks again
             with torch.no_grad(), torch.random.fork_rng(devices=[], device_type="cpu"):
                 found = find_reduction(loss_of, inputs, rows, getattr(model, "main_input_name", None))
         finally:

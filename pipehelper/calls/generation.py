@@ -1,4 +1,4 @@
-"""`Pipeline.generate`: the model's own `generate`, on the whole batch. Private.
+"""`Pipeline.generate`: the model's own `generate`, on the whole batch.
 
 Decoding is bound by the host, and every chunk would cost it as much as the whole batch does, so nothing is
 cut. benchmarks/generate.py measures that choice.
@@ -93,9 +93,8 @@ def _told_of_the_placement(model: nn.Module, is_spread: bool) -> Iterator[None]:
         for module in _generators(model):
             # It would compile the model as a whole.
             stack.enter_context(_shadowed(module.generation_config, "disable_compile", True))
-            if (
-                is_spread
-            ):  # For a prefill in pieces, it would allocate every layer's cache on the first device.
+            # For a prefill in pieces, it would allocate every layer's cache on the first device.
+            if is_spread:
                 stack.enter_context(_shadowed(module, "_get_static_cache_init_shape", lambda: None))
         yield
 

@@ -1,8 +1,7 @@
-"""Spread a model's module lists over devices by size, for ``PipelineHelper.make_parallel``."""
+"""Spread a model's module lists over devices by size, for `PipelineHelper.make_parallel`."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper._torch import move_own_tensors
+from pipehelper._warn import warn
 from pipehelper.placement.partition import split_evenly
 
 
@@ -24,7 +24,7 @@ class _Part(NamedTuple):
 def spread_lists(model: nn.Module, devices: list[str], carried: dict[str, int]) -> dict[str, int]:
     """Move and tag the model. Given the bytes that each device already holds, return what it holds now."""
     if any(tensor.is_meta for tensor in _tensors(model).values()):
-        raise ValueError("the model has tensors on the meta device. Load or initialise its weights first.")
+        raise ValueError("The model has tensors on the meta device. Load or initialise its weights first.")
     lists: list[nn.ModuleList] = []
     rest = list(_outside_lists(model, lists))
     homes, loads = _assign(lists, rest, devices, carried)
@@ -58,7 +58,7 @@ def _assign(
         settle(part, now if now != "cpu" and now in devices else devices[0])
     for spread in lists:
         parts = [_Part(layer, True) for layer in spread]
-        if parts:  # Callers hand the first layer what they computed on the first device.
+        if parts:  # callers hand the first layer what they computed on the first device
             settle(parts[0], devices[0])
         free = list({id(groups[part]): groups[part] for part in parts if part not in homes}.values())
         shares = [loads[device] / devices.count(device) for device in devices]
@@ -67,10 +67,9 @@ def _assign(
         for group, device in zip(free, dealt, strict=True):
             settle(group[0], device)
         if len(parts) > 1 and len(set(devices)) > 1 and all(groups[p] is groups[parts[0]] for p in parts):
-            warnings.warn(
-                f"all {len(parts)} layers of a list share weights or a submodule, so they stay on one "
-                "device. Pipeline can spread such layers.",
-                stacklevel=4,
+            warn(
+                f"All {len(parts)} layers of a list share weights or a submodule, so they stay on one "
+                "device. Pipeline can spread such layers."
             )
     return homes, loads
 
@@ -80,7 +79,7 @@ def _is_spread(module: nn.Module) -> bool:
 
 
 def _outside_lists(module: nn.Module, lists: list[Any]) -> Iterator[_Part]:
-    """Yield the parts that no spread list holds, and add the outermost such lists to ``lists``."""
+    """Yield the parts that no spread list holds, and add the outermost such lists to `lists`."""
     placed_by_hand = len({tensor.device for tensor in _tensors(module).values()}) > 1
     if not placed_by_hand and not any(map(_is_spread, module.modules())):
         yield _Part(module, True)
@@ -94,7 +93,7 @@ def _outside_lists(module: nn.Module, lists: list[Any]) -> Iterator[_Part]:
 
 
 def _tensors(module: nn.Module, recurse: bool = True) -> dict[Hashable, Tensor]:
-    """Parameters and buffers, keyed by what cannot be on two devices. ``to`` copies a shared buffer."""
+    """Parameters and buffers, keyed by what cannot be on two devices. `to` copies a shared buffer."""
     found: dict[Hashable, Tensor] = {}
     for owner in module.modules() if recurse else [module]:
         found |= {id(parameter): parameter for parameter in owner.parameters(recurse=False)}
@@ -118,7 +117,7 @@ def _sharing_tensors(parts: list[_Part]) -> dict[_Part, list[_Part]]:
 def _bytes(group: list[_Part]) -> int:
     tensors = {key: tensor for part in group for key, tensor in _tensors(*part).items()}
     held = sum(t.numel() * t.element_size() for t in tensors.values() if not nn.parameter.is_lazy(t))
-    return held + any(part.recurse for part in group)  # One byte more spreads layers that have no weights.
+    return held + any(part.recurse for part in group)  # one byte more spreads layers that have no weights
 
 
 def _move(module: nn.Module, recurse: bool, device: str | torch.device) -> None:
@@ -132,7 +131,7 @@ def _tag(layers: nn.ModuleList, devices: list[str]) -> None:
     vars(layers)["is_model_parallel"] = True
     for layer, device in zip(layers, devices, strict=True):
         vars(layer)["_mp_gpu"] = device
-        for inner in filter(_is_spread, layer.modules()):  # A list within a layer moved with that layer.
+        for inner in filter(_is_spread, layer.modules()):  # a list within a layer moved with that layer
             vars(inner)["is_model_parallel"] = True
             for child in inner.children():
                 vars(child)["_mp_gpu"] = device

@@ -1,4 +1,4 @@
-"""`Pipeline.verify`: one pipelined step beside one plain step. Private."""
+"""`Pipeline.verify`: one pipelined step beside one plain step."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipehelper import _torch, training
+from pipehelper import _torch
 from pipehelper.batch import Cut, map_tensors, uncut
+from pipehelper.calls import training
 from pipehelper.runtime import randomness
 from pipehelper.runtime.direct import run_directly
 from pipehelper.runtime.engine import Engine

@@ -1,4 +1,4 @@
-"""Weighing a step's chunks, and checking the weights against what the loss really scored. Private."""
+"""Weighing a step's chunks, and checking the weights against what the loss really scored."""
 
 from __future__ import annotations
 

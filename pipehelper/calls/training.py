@@ -1,4 +1,4 @@
-"""`forward_backward`: a weighted loop over the chunks, run as a pipeline. Private."""
+"""`forward_backward`: a weighted loop over the chunks, run as a pipeline."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ from torch import Tensor, nn
 
 from pipehelper.batch import Cut, map_tensors
 from pipehelper.batch.weights import check_weight, weigh
+from pipehelper.calls.weighing import check_weights, final_weights, first_weights, kind_of_call
+from pipehelper.placement.measure import ComputeLoss
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.step import Step
-from pipehelper.weighing import check_weights, final_weights, first_weights, kind_of_call
 
 if TYPE_CHECKING:
     from pipehelper.replicas import Replicas
-
-ComputeLoss = Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True)

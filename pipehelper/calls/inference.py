@@ -1,4 +1,4 @@
-"""`pipe(...)`: the model's outputs for the chunks, joined. Private."""
+"""`pipe(...)`: the model's outputs for the chunks, joined."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ from typing import Any
 import torch
 
 from pipehelper.batch import Cut, first_device, join
+from pipehelper.calls.weighing import final_weights, first_weights, kind_of_call
 from pipehelper.runtime import differentiable
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.step import Step
-from pipehelper.weighing import final_weights, first_weights, kind_of_call
 
-_COUNT = (
-    "num_items_in_batch"  # given this, a transformers head divides its sum by it; some take a mean anyway
-)
+# Given this, a transformers head divides its sum by it. Some take a mean anyway.
+_COUNT = "num_items_in_batch"
 
 
 def call(engine: Engine, pieces: Cut) -> Any:

@@ -1,0 +1,1 @@
+"""What each call of a `Pipeline` does with the runtime. Private."""
