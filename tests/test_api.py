@@ -7,10 +7,17 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
+
+from pipehelper import Plan, Profile, StepResult, Verification
+from pipehelper.placement.memory import Footprint
+from pipehelper.placement.plan import Stage
 
 RECORD = Path(__file__).with_name("api.txt")
 MODULES = ["", ".schedules", ".integrations.apex", ".integrations.distributed", ".integrations.transformers"]
+PARTS = {"pipehelper.Plan.stages[i]": Stage, "pipehelper.Plan.memory[i]": Footprint}
+ONLY_READ = {Plan, Profile, StepResult, Verification, Stage, Footprint}  # their constructors are private
 
 
 def signature(function):
@@ -30,10 +37,16 @@ def describe(name, value):
         yield name + (signature(value) if callable(value) else "")
 
 
+def documented_attributes(cls):
+    section = re.search(r"^Attributes:\n((?: .*\n?)+)", inspect.cleandoc(cls.__doc__ or ""), re.MULTILINE)
+    return re.findall(r"^    (\w+):", section[1], re.MULTILINE) if section else []
+
+
 def describe_class(name, cls):
-    yield name if issubclass(cls, enum.Enum) else name + signature(cls)
+    yield name if issubclass(cls, enum.Enum) or cls in ONLY_READ else name + signature(cls)
     ours = [base for base in cls.__mro__ if base.__module__.startswith("pipehelper")]
     members = {member for base in ours for member in vars(base)}
+    members |= {member for base in ours for member in documented_attributes(base)}
     members |= {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     for member in sorted(members):
         if not member.startswith("_") or member in ("__call__", "__enter__", "__bool__", "__iter__"):
@@ -43,7 +56,8 @@ def describe_class(name, cls):
 
 def public_api():
     modules = [importlib.import_module(f"pipehelper{suffix}") for suffix in MODULES]
-    return [line for module in modules for line in describe(module.__name__, module)]
+    named = {module.__name__: module for module in modules} | PARTS
+    return [line for name, value in named.items() for line in describe(name, value)]
 
 
 def test_the_public_api_is_the_recorded_one():

@@ -5,6 +5,7 @@ import re
 import string
 
 import pytest
+import transformers  # noqa: F401 (its logger must not bind to the stderr of one test)
 from hypothesis import given
 from hypothesis import strategies as st
 

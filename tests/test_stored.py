@@ -1,0 +1,63 @@
+"""What users have stored keeps opening. The files in `stored/` stay as they are: add new ones.
+
+Each holds a run of `build()` after one step of `train`, with a batch size that has consumed 8 samples.
+"""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from pipehelper import ConstantBatchSize, Pipeline, load_checkpoint
+from pipehelper.integrations import distributed
+from tests.support import assert_same_gradients, assert_trains_like_unsplit
+
+STORED = Path(__file__).with_name("stored")
+IDS = torch.arange(8) % 5
+
+
+def build():
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3).eval(), nn.Tanh()) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(5, 3), *blocks)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def loss(model, ids):
+    return model(ids).square().mean()
+
+
+def train(model, optimizer):
+    loss(model, IDS).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return model, optimizer
+
+
+@pytest.mark.parametrize(("load", "name"), [(load_checkpoint, "run-1.pt"), (distributed.load, "ranks-1")])
+def test_a_checkpoint_resumes(load, name):
+    (model, optimizer), sizes = build(), ConstantBatchSize(8, 2)
+    assert load(STORED / name, model=model, optimizer=optimizer, sizes=sizes) == {"step": 1}
+    assert sizes.consumed_samples == 8
+    train(model, optimizer)
+    torch.testing.assert_close(model.state_dict(), train(*train(*build()))[0].state_dict())
+
+
+def test_a_pickled_model_runs_and_takes_a_new_pipeline():
+    model, (reference, _) = torch.load(STORED / "model-1.pt", weights_only=False), train(*build())
+    for each in (model, reference):
+        loss(each, IDS).backward()
+    assert_same_gradients(model, reference)
+    model.zero_grad()
+    assert_trains_like_unsplit(copy.deepcopy(model), ["cpu", "cpu"], IDS, loss)
+
+
+def test_a_pickled_plan_opens():
+    stored = pickle.loads((STORED / "plan-1.pickle").read_bytes())
+    assert (stored.balance, stored.stages[1].layers, stored.chunks) == ((2, 1), ("2",), 2)
+    assert str(stored) == str(
+        Pipeline(build()[0], ["cpu", "cpu"], chunks=2, balance=[2, 1], recompute=True).plan
+    )
