@@ -167,6 +167,18 @@ def outside_transforms() -> AbstractContextManager[object]:
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
+def in_forward_mode() -> bool:
+    """Whether any thread is computing tangents, as `torch.func.jvp` does."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def process_wide_block() -> str | None:
+    """The name of a block, if one is open, whose end on one thread would ruin another thread's results."""
+    if in_forward_mode():
+        return "forward-mode differentiation"
+    return "parametrize.cached()" if nn.utils.parametrize._cache_enabled else None
+
+
 def in_custom_function() -> bool:
     """Whether this is the `forward` of an autograd function, which alone turns both kinds of gradient off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate, filterfalse, islice, pairwise, permutations
 
@@ -49,6 +49,7 @@ class Problem:
     chunks: int
     optimizer: str
     fixed: Bounds | None = None
+    _lacks: dict[Hashable, float] = field(default_factory=dict, init=False)  # a search asks again and again
 
     @cached_property
     def paid(self) -> list[Cost]:
@@ -118,8 +119,11 @@ class Problem:
 
     def shortfalls(self, cut: Bounds) -> list[float]:
         """The bytes that each worker lacks."""
-        needs = self._footprints(cut, self._moments)
-        return [max(0, need.peak - limit) for need, limit in zip(needs, self.limits, strict=True)]
+        spans = list(pairwise(cut))
+        own = [*stages_by_device(self.layout), *[[]] * len(self.limits)]
+        return [
+            self._lack(worker, *((s, *spans[s]) for s in own[worker])) for worker in range(len(self.limits))
+        ]
 
     @cached_property
     def cut(self) -> Bounds:
@@ -135,10 +139,10 @@ class Problem:
         def reach(stage: int, start: int) -> int:
             """The last stop with which the stage fits."""
             stops = range(start + 1, len(self.parts) + 1)
-            return start + bisect_left(stops, True, key=lambda stop: self._lack(stage, start, stop) > 0)
+            return start + bisect_left(stops, True, key=lambda stop: self._lack_alone(stage, start, stop) > 0)
 
         fitting = self._best(lambda s, i, j: self._time(s, i, j) if j <= reach(s, i) else math.inf)
-        return self._share_out(fitting or self._best(self._lack) or fastest)
+        return self._share_out(fitting or self._best(self._lack_alone) or fastest)
 
     def fits(self) -> bool:
         """Whether any cut does."""
@@ -177,10 +181,16 @@ class Problem:
     def _time(self, stage: int, start: int, stop: int) -> float:
         return (self._work[stop] - self._work[start]) / self.speeds[self.layout[stage]]
 
-    def _lack(self, stage: int, start: int, stop: int) -> float:
-        worker = self.layout[stage]
-        need = self._ledger.footprint({stage: range(start, stop)}, self._moments[worker])
-        return max(0, need.peak - self.limits[worker])
+    def _lack_alone(self, stage: int, start: int, stop: int) -> float:
+        return self._lack(self.layout[stage], (stage, start, stop))
+
+    def _lack(self, worker: int, *stages: tuple[int, int, int]) -> float:
+        """The bytes that a worker lacks for these stages, each with its start and stop."""
+        if (key := (worker, stages)) not in self._lacks:
+            spans = {stage: range(start, stop) for stage, start, stop in stages}
+            need = self._ledger.footprint(spans, self._moments[worker])
+            self._lacks[key] = max(0, need.peak - self.limits[worker])
+        return self._lacks[key]
 
     def _share_out(self, cut: Bounds) -> Bounds:
         """Stages that are even one by one may overload a worker together: pass layers on while that helps."""

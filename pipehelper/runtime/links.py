@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from pipehelper import _torch, batch
 from pipehelper._warn import warn
@@ -132,11 +133,8 @@ class Parcel:
         self, links: Links, link: Link, tensors: Sequence[Tensor], ready: torch.Event | None
     ) -> None:
         self._trip = _Trip(links, link, [t.requires_grad and torch.is_grad_enabled() for t in tensors])
-        if _torch.in_transform() and any([*self._trip.differentiable, *map(_torch.is_transformed, tensors)]):
-            raise RuntimeError(
-                f"A torch.func transform, such as vmap or grad, cannot follow a tensor from {link.source} to "
-                f"{link.target}. Apply it within one layer, or use torch.autograd.grad."
-            )
+        if _torch.in_transform() or _torch.in_forward_mode():
+            _refuse_transformed(link, tensors)
         with torch.no_grad():
             self._trip.copies, self._trip.arrival = link.start(tensors, ready)
         self._token = _Send.apply(self._trip, *tensors) if any(self._trip.differentiable) else None
@@ -233,6 +231,16 @@ def _open(source: torch.device, target: torch.device) -> Link:
             "access (often the IOMMU or ACS setting is the cause) and check with `pipehelper doctor`."
         )
     return link
+
+
+def _refuse_transformed(link: Link, tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        in_graph = _torch.in_transform() and tensor.requires_grad and torch.is_grad_enabled()
+        if in_graph or _torch.is_transformed(tensor) or unpack_dual(tensor).tangent is not None:
+            raise RuntimeError(
+                "Neither a torch.func transform nor forward-mode differentiation can follow a tensor from "
+                f"{link.source} to {link.target}. Apply it within one layer, or use torch.autograd.grad."
+            )
 
 
 def _keep_for(stream: torch.Stream, tensors: Sequence[Tensor]) -> None:

@@ -70,6 +70,13 @@ class Notices:
                 "added after the model was placed: build a new Pipeline.",
             )
 
+    def process_wide(self, block: str) -> None:
+        self.once(
+            block,
+            f"The call uses {block}, whose state PyTorch shares among all threads, so its chunks run one at "
+            'a time. Pass schedule="sequential" to say that this is meant.',
+        )
+
     def state(self, names: Sequence[str], overlapped: bool) -> None:
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         late = " It first did so in this step, while chunks overlapped: this step may be wrong." * overlapped

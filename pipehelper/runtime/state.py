@@ -27,6 +27,7 @@ class Snapshot:
         self._views: list[Collection[Any]] = []  # live, so that comparing needs no walk
         self._large: list[tuple[str, Collection[Any], int]] = []
         self._tensors: list[tuple[str, Tensor]] = []
+        self._parameters: list[tuple[str, Tensor]] = []
         self._seen: set[int] = set()
         for name, module in modules:
             if not _torch.is_scripted(module):  # its attributes are not in Python
@@ -37,7 +38,8 @@ class Snapshot:
         self.accept_writes()
 
     def accept_writes(self) -> None:
-        """Take the tensors' present contents as the ones to compare with."""
+        """Take the tensors' present contents, and which of them train, as the ones to compare with."""
+        self._trains = [parameter.requires_grad for _, parameter in self._parameters]
         self._versions = [_torch.version(tensor) for _, tensor in self._tensors]
 
     def changes(self) -> list[str]:
@@ -51,6 +53,11 @@ class Snapshot:
         same_lengths = self._lengths == list(map(len, self._views))
         if not (same_lengths and all(map(is_, self._values, chain.from_iterable(self._views)))):
             names += self._rebound()
+        names += [
+            f"{name}.requires_grad"
+            for (name, parameter), trains in zip(self._parameters, self._trains, strict=True)
+            if parameter.requires_grad is not trains
+        ]
         return names
 
     def _rebound(self) -> Iterable[str]:
@@ -75,6 +82,7 @@ class Snapshot:
         buffers = buffers if with_buffers else {}
         for table in (*members, buffers):
             self._watch(name, table)
+        self._parameters += module.named_parameters(name, recurse=False)
         for registered in hooks:
             self._watch(qualify(name, "hooks"), registered)
         self._tensors += [

@@ -60,6 +60,8 @@ class Study:
         self.watch = None  # it holds the attributes' old values
         if changed:
             engine.notices.state(changed, overlapped)
+        if several and survey.process_wide and engine.plan.schedule != "sequential":
+            engine.notices.process_wide(survey.process_wide)
         if several:
             engine.notices.coupled_rows(survey)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipehelper import _torch
 from pipehelper.batch.tree import Path, named_leaves, tensors
 from pipehelper.batch.weights import find_labels
 from pipehelper.runtime.randomness import Draws
@@ -35,6 +36,7 @@ class Survey:
     auxiliary_loss: str | None = None
     cuts_sequences: bool = False  # the dimension that was cut turned up as a sequence's length
     stateful: bool = False
+    process_wide: str | None = None  # it uses this state of PyTorch's, which all threads share
     missed_draws: bool = False  # some chunk drew where the scout did not: the next step looks everywhere
 
 
@@ -52,6 +54,8 @@ class Scout:
         self.before_call(tensors(arguments), device)
 
     def before_call(self, operands: Sequence[Tensor], device: torch.device) -> None:
+        if (block := _torch.process_wide_block()) is not None:
+            self._survey.process_wide, self._survey.stateful = block, True
         for operand in operands:
             if id(operand) in self._unused:
                 self._survey.first_use[self._unused.pop(id(operand))[0]] = device
