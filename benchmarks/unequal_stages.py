@@ -78,9 +78,8 @@ def cases(sizes: list[tuple[int, int]] = SIZES) -> Iterator[Case]:
             for family, costs in families(placement, seed=1000 * devices + chunks):
                 yield Case(family, shape, placement, chunks, costs)
         ring, once = layout("interleaved", devices), [1.0] * devices
-        yield Case(
-            "called twice", "ring", ring, chunks, scaled([0.25] * devices + once)
-        )  # query, then passage
+        # Query, then passage.
+        yield Case("called twice", "ring", ring, chunks, scaled([0.25] * devices + once))
         taught = [0.0] * devices + once  # first without gradients, as its own teacher
         yield Case(
             "called twice", "ring", ring, chunks, replace(scaled(taught), forward=FORWARD, activation=taught)

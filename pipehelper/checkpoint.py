@@ -44,6 +44,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
     """
     if _HEADER in objects:
         raise ValueError(f"The name {_HEADER!r} is taken by the checkpoint's own header. Choose another.")
+    _refuse_pipelines(objects)
     target = Path(path).resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file in it, such as {Path(path, 'last.pt')}.")
@@ -81,6 +82,7 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
     Raises:
         ValueError: The file is damaged, is no checkpoint, or does not fit the objects.
     """
+    _refuse_pipelines(objects)
     for name, item in objects.items():
         if not _has_state(item):
             raise TypeError(
@@ -111,6 +113,14 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
         undo.pop_all()
     _restore_generators(header["generators"])
     return {name: value for name, value in contents.items() if name not in saved}
+
+
+def _refuse_pipelines(objects: dict[str, Any]) -> None:
+    for name, item in objects.items():
+        if not _has_state(item) and isinstance(getattr(item, "model", None), nn.Module):
+            raise TypeError(
+                f"{name} is a {type(item).__name__}, which has no state of its own. Pass its .model."
+            )
 
 
 def _has_state(item: Any) -> bool:

@@ -17,7 +17,7 @@ from pipehelper.batch import Cut, cut
 from pipehelper.calls import generation, inference, training, verification
 from pipehelper.calls.training import ComputeLoss, StepResult
 from pipehelper.calls.verification import Verification
-from pipehelper.placement import Plan, default_chunks, make_plan, place, remove_dispatch_hooks
+from pipehelper.placement import Plan, default_chunks, make_plan, most_chunks, place, remove_dispatch_hooks
 from pipehelper.replicas import Replicas, check_group, has_no_rows, wrappers
 from pipehelper.runtime import forwards
 from pipehelper.runtime.engine import Engine
@@ -27,6 +27,12 @@ from pipehelper.runtime.wiring import open_links
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+# What the wrappers of a model ask of it first.
+_ASKED_BY = {
+    "named_parameters": " In place of DistributedDataParallel, pass process_group= to the Pipeline.",
+    "to": " The model is placed already. In place of Trainer, use PipelineTrainer.",
+}
 
 
 class Pipeline:
@@ -188,11 +194,14 @@ class Pipeline:
     ) -> Verification:
         """Compare a pipelined step with a plain one on the whole batch, parameter by parameter.
 
+        A few rows are enough: by default they are cut into as many chunks as a large batch would be.
         Gradients, buffers and generators are left as they were. The result is true if the two agree.
         """
+        training.check_step_arguments(compute_loss, weight, None, None)
         with self._engine.claimed():
+            pieces = self._cut(batch, as_if_large=True)
             return verification.verify(
-                self._engine, batch, self._cut(batch), compute_loss or training.default_loss, weight
+                self._engine, batch, pieces, compute_loss or training.default_loss, weight
             )
 
     def profile(self) -> AbstractContextManager[Profile]:
@@ -216,24 +225,26 @@ class Pipeline:
     if not TYPE_CHECKING:  # or type checkers would accept any attribute
 
         def __getattr__(self, name: str) -> Any:
-            advice = (
-                f" It is no module: use pipe.model.{name}. In place of DistributedDataParallel, pass "
-                "process_group= to the Pipeline."
-            )
-            raise AttributeError(f"Pipeline has no attribute {name!r}.{advice * hasattr(nn.Module, name)}")
+            message = f"Pipeline has no attribute {name!r}."
+            if not name.startswith("_") and hasattr(self.model, name):
+                message += f" It is no module: use pipe.model.{name}.{_ASKED_BY.get(name, '')}"
+            raise AttributeError(message)
 
     def __reduce__(self) -> Any:
         raise TypeError(
             "A Pipeline owns threads. Copy or pickle pipe.model, and build a new Pipeline on that."
         )
 
-    def _cut(self, batch: Any, call: bool = False) -> Cut:
-        main_input = getattr(self.model, "main_input_name", None)
-        return cut(batch, self.plan.chunks or self._default_chunks, main_input=main_input, call=call)
+    def _cut(self, batch: Any, call: bool = False, as_if_large: bool = False) -> Cut:
+        busy = list({stage.worker: stage.device for stage in self.plan.stages}.values())
 
-    def _default_chunks(self, main: Tensor) -> int:
-        busy = {stage.worker: stage.device for stage in self.plan.stages}
-        return default_chunks(main, list(busy.values()), self.plan.layer_parameters)
+        def by_default(main: Tensor) -> int:
+            return (
+                most_chunks(busy) if as_if_large else default_chunks(main, busy, self.plan.layer_parameters)
+            )
+
+        main_input = getattr(self.model, "main_input_name", None)
+        return cut(batch, self.plan.chunks or by_default, main_input=main_input, call=call)
 
 
 def _refuse_wrappers(model: nn.Module) -> None:

@@ -80,9 +80,8 @@ class Rank:
         self.pieces = workload.take_apart(self.model)
         self.inputs = moved(workload.batch, self.device)
         if workload.ragged and trims:
-            self.inputs["lengths"] = workload.batch["attention_mask"].sum(
-                1
-            )  # on the host: no wait to read it
+            # On the host: no wait to read it.
+            self.inputs["lengths"] = workload.batch["attention_mask"].sum(1)
         self.shares = workload.shares(workload.batch).to(self.device)
         self.prepared: dict[Setup, tuple[Any, list[tuple[nn.Parameter, Any]]]] = {}
 

@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from pipehelper._numbers import whole_number
+from pipehelper._warn import warn
 from pipehelper.batch.containers import Attribute, extras, kind_of, with_attributes
 from pipehelper.batch.markers import Along, Chunks, Marker, Whole, check_chunk_count
 from pipehelper.batch.rows import Source, holds_rows, is_per_row, main_source, sources
+from pipehelper.batch.shapes import rows_in_doubt
 from pipehelper.batch.tree import MAX_DEPTH, SCALARS, Path, describe, leaves, map_instances, too_deep
 
 
@@ -55,6 +57,11 @@ def cut(
     elif (main := main_source(found, main_input)) is not None:
         _refuse_no_rows(main, call)
         rows = _even_rows(main.rows, most(main.value) if callable(most) else most)
+        if len(rows) > 1 and main.dim == 0 and (doubt := rows_in_doubt(batch, main.rows, [main.value])):
+            warn(
+                f"{_name(doubt[0], call)} has shape {list(doubt[1].shape)}, so the batch's rows could be in "
+                "its dimension 0 or 1. It is cut along 0. Say which with Along(..., 0) or Along(..., 1)."
+            )
     else:
         _refuse_no_tensor(batch, most, call)
         rows = [1]
@@ -255,5 +262,5 @@ def _refuse_no_tensor(batch: Any, most: int | Callable[[Tensor], int], call: boo
         Cutter([1, 1], None, call=call).cut(batch)  # an object that cannot be cut is the better explanation
         raise ValueError(
             f"The batch has no tensor with rows to cut into {most} chunks. "
-            "Cut it yourself and pass Chunks([...]), or use a single chunk."
+            "Turn lists into tensors, cut it yourself and pass Chunks([...]), or use a single chunk."
         )

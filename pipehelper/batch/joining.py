@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -18,7 +18,12 @@ from pipehelper.batch.tree import MAX_DEPTH, Path, describe, leaves, too_deep
 
 
 def join(
-    outputs: Sequence[Any], rows: Sequence[int], *, dim: int = 0, weights: Sequence[float] | None = None
+    outputs: Sequence[Any],
+    rows: Sequence[int],
+    *,
+    dim: int = 0,
+    weights: Sequence[float] | None = None,
+    losses: Container[Path] = (),
 ) -> Any:
     """Join what a model returned for each chunk. Gradients flow, and each leaf keeps its device.
 
@@ -27,6 +32,7 @@ def join(
         rows: The rows of each chunk.
         dim: Where to look for the rows first.
         weights: What each chunk's loss is a mean over; by default its rows.
+        losses: Where they have losses, besides those that a name or the first place gives away.
 
     Raises:
         ValueError: The outputs differ in structure, or a leaf's shapes and values do not say how to join it.
@@ -39,7 +45,7 @@ def join(
         )
     if len(outputs) == 1:
         return outputs[0]
-    return _OutputJoiner(rows, dim, weights).join(outputs)
+    return _OutputJoiner(rows, dim, weights, losses).join(outputs)
 
 
 class Joiner:
@@ -168,7 +174,10 @@ class _OutputJoiner(Joiner):
         "use forward_backward and return what you need from compute_loss."
     )
 
-    def __init__(self, rows: Sequence[int], dim: int, weights: Sequence[float]) -> None:
+    def __init__(
+        self, rows: Sequence[int], dim: int, weights: Sequence[float], losses: Container[Path]
+    ) -> None:
+        self._losses = losses
         self._rows, self._total, self.dim = list(rows), sum(rows), dim
         self.weights = [float(weight) for weight in weights]
         if not all(0 <= weight < math.inf for weight in self.weights):
@@ -196,7 +205,7 @@ class _OutputJoiner(Joiner):
         shapes = [part.shape for part in parts]
         if all(len(shape) > dim for shape in shapes) and [shape[dim] for shape in shapes] == self.rows:
             return self.cat(parts, dim, path)
-        if not any(shapes) and first.is_floating_point() and _is_loss(path):
+        if not any(shapes) and first.is_floating_point() and (_is_loss(path) or path in self._losses):
             wide = torch.promote_types(first.dtype, torch.float32)
             return self._loss([part.to(first.device, wide) for part in parts]).to(first.dtype)
         dims = self._other_dims(shapes)
@@ -207,7 +216,7 @@ class _OutputJoiner(Joiner):
         elif len(dims) == 1:
             return self.cat(parts, dims[0], path)
         elif not any(shapes):
-            reason = "it is a scalar that differs between chunks, and only one named as a loss is averaged"
+            reason = "it is a scalar that differs between chunks (a loss is averaged if named so, or first)"
         else:
             which = "more than one dimension" if dims else "no dimension"
             reason = f"{which} of its shapes {_listed(shapes)} follows the chunks' rows {_listed(self.rows)}"

@@ -12,7 +12,16 @@ from torch import Tensor, nn
 
 from pipehelper.batch import Cut, map_tensors
 from pipehelper.batch.weights import check_weight, weigh
-from pipehelper.calls.weighing import check_weights, final_weights, first_weights, kind_of_call
+from pipehelper.calls.weighing import (
+    COUNT,
+    check_normalizer,
+    check_weights,
+    final_weights,
+    first_weights,
+    has_count,
+    kind_of_call,
+    share_count,
+)
 from pipehelper.placement.measure import ComputeLoss
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
@@ -59,7 +68,8 @@ def check_step_arguments(compute_loss: Any, weight: Any, normalizer: Any, scaler
     """Refuse what `forward_backward` cannot use, and return the normalizer as a number."""
     for name, function in (("compute_loss", compute_loss), ("weight", weight)):
         if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
+            advice = " Several tensors go in as one batch, such as (x, y)." * isinstance(function, Tensor)
+            raise TypeError(f"{name} must be a function, not {type(function).__name__}.{advice}")
     if isinstance(compute_loss, nn.Module) and hasattr(compute_loss, "reduction"):
         raise TypeError(
             "compute_loss is called with the model and a chunk, not with outputs and targets. Pass "
@@ -82,13 +92,18 @@ def run(
     replicas: Replicas | None = None,
 ) -> tuple[StepResult, list[float]]:
     """The result of one step, and each chunk's share in its loss."""
-
     trains, last = torch.is_grad_enabled(), engine.plan.stages[-1].device
+    if (counted := has_count(pieces.chunks[0])) and replicas is not None and normalizer is None:
+        raise ValueError(
+            f"Replicas count their targets themselves. Leave out {COUNT}, or pass it as normalizer too."
+        )
 
     def call(chunk: Chunk, batch: Any) -> Any:
+        if counted:
+            share_count(batch, weights[chunk.index] / (normalizer or sum(weights)))
         loss, extra = read_loss(compute_loss(engine.model, batch))
         if (scout := chunk.passage.scout) is not None:
-            scout.targets.scoring.returns_sum = any(loss is total for total in scout.targets.totals)
+            scout.targets.saw_result(loss)
         if trains:
             chunk.roots = [_differentiable(loss)]
         return loss.detach().reshape(()), map_tensors(Tensor.detach, extra, caches=True)
@@ -98,7 +113,7 @@ def run(
         weights = first_weights(step, pieces) if weight is None else weigh(pieces.chunks, weight)
         if step.study.needs_scout and any(weights):
             step.scout(next(chunk for chunk in step.chunks if weights[chunk.index]))
-            weights = final_weights(step, pieces, weights) if weight is None else weights
+            weights = final_weights(step, pieces, weights, counted) if weight is None else weights
         total = sum(weights) if replicas is None else replicas.total_weight(sum(weights))
         shares = [weight / (normalizer or total) if weight else 0.0 for weight in weights]
         live = [chunk for chunk in step.chunks if weights[chunk.index]]
@@ -115,6 +130,8 @@ def run(
         if replicas is not None:
             result = StepResult(replicas.finish(result.loss), total, result.chunk_losses, result.extras)
         check_weights(step, live, weights, by_default=weight is None)
+        if normalizer is not None and weight is None and not counted:
+            check_normalizer(step, live, total, normalizer)
     step.close()
     return result, shares
 
@@ -136,9 +153,10 @@ def read_loss(result: Any) -> tuple[Tensor, Any]:
             f"but returned {type(result).__name__}."
         )
     if loss.numel() != 1:
+        is_second = isinstance(extra, Tensor) and extra.numel() == 1
         raise ValueError(
             f"compute_loss must return a scalar, the chunk's mean loss, but its loss has shape "
-            f"{tuple(loss.shape)}. Take its .mean()."
+            f"{tuple(loss.shape)}. {'Return the loss first' if is_second else 'Take its .mean()'}."
         )
     return loss, extra
 

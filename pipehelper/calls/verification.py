@@ -14,12 +14,18 @@ from torch import Tensor, nn
 from pipehelper import _torch
 from pipehelper.batch import Cut, map_tensors, uncut
 from pipehelper.calls import training
+from pipehelper.calls.weighing import has_count, share_count
+from pipehelper.placement.plan import counted
 from pipehelper.runtime import randomness
 from pipehelper.runtime.direct import run_directly
 from pipehelper.runtime.engine import Engine
 
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 _NOISE = 1e-3  # a gradient this far below the largest is judged by that size: some are zero but for rounding
+_CAUSES = (
+    "The usual causes: the loss is a sum, or a mean over something that the weights do not count (pass "
+    "weight=), or rows affect each other, as in BatchNorm."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +38,7 @@ class Verification:
         errors: For each trainable parameter, the norm of the gradients' difference over the plain one's norm.
         tolerance: The largest error that rounding explains, in the precision that was used.
         without_dropout: Whether the steps were compared in eval mode, because the model draws random numbers.
+        chunks: How many the pipelined step had. One shows nothing about how they are weighted.
     """
 
     loss: float
@@ -39,6 +46,7 @@ class Verification:
     errors: dict[str, float]
     tolerance: float
     without_dropout: bool
+    chunks: int
 
     @property
     def differing(self) -> list[str]:
@@ -53,13 +61,15 @@ class Verification:
 
     def __repr__(self) -> str:
         lines = [
-            f"The pipelined step {'matches' if self else 'DIFFERS from'} the plain one"
+            f"The pipelined step {'matches' if self else 'DIFFERS from'} the plain one in "
+            f"{counted(self.chunks, 'chunk')}"
             f"{' (compared without dropout)' * self.without_dropout}: loss {self.loss:.6g} against "
             f"{self.plain_loss:.6g}, largest gradient error {max(self.errors.values(), default=0):.1e}."
         ]
         differing = self.differing
         lines += [f"  {name}: {self.errors[name]:.1e}" for name in differing[:10]]
         lines += [f"  and {len(differing) - 10} more"] * (len(differing) > 10)
+        lines += [_CAUSES] * (self.chunks > 1 and not self)
         return "\n".join(lines)
 
 
@@ -82,7 +92,9 @@ def verify(
         whole = uncut(batch)  # chunks that came already cut may differ in shape, and can only be looped over
         parts = [(whole, 1.0)] if whole is not None else list(zip(pieces.chunks, shares, strict=True))
         plain_loss, expected = trial.plain(parts)
-    return Verification(loss, plain_loss, _errors(found, expected), _tolerance(engine), without_dropout)
+    return Verification(
+        loss, plain_loss, _errors(found, expected), _tolerance(engine), without_dropout, len(shares)
+    )
 
 
 class _Trial:
@@ -106,7 +118,9 @@ class _Trial:
         with self._undone():
             for part, share in parts:
                 if share:
-                    loss = run_directly(engine.wiring, self._loss, engine.model, _copy_of(part))
+                    if has_count(part := _copy_of(part)):
+                        share_count(part, share)
+                    loss = run_directly(engine.wiring, self._loss, engine.model, part)
                     with _without_autocast(engine):
                         (loss * share).backward()
                     total += float(loss.detach()) * share

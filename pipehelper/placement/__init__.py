@@ -1,6 +1,6 @@
 """Find a model's layers, weigh them, cut them into stages and move them to their devices. Private."""
 
-from pipehelper.placement.chunks import default_chunks
+from pipehelper.placement.chunks import default_chunks, most_chunks
 from pipehelper.placement.devices import resolve_devices
 from pipehelper.placement.dispatched import remove_dispatch_hooks
 from pipehelper.placement.layers import companions
@@ -17,6 +17,7 @@ __all__ = [
     "is_measuring",
     "make_plan",
     "measuring",
+    "most_chunks",
     "place",
     "remove_dispatch_hooks",
     "resolve_devices",

@@ -14,6 +14,11 @@ CHUNKS_PER_DEVICE = 4
 _LEAST_WORK_ON_CPU, _LEAST_WORK_ON_ACCELERATOR = 1e7, 5e10
 
 
+def most_chunks(workers: Sequence[torch.device]) -> int:
+    """For a large batch. One worker has nothing to overlap."""
+    return 1 if len(workers) == 1 else CHUNKS_PER_DEVICE * len(workers)
+
+
 def default_chunks(main: Tensor, workers: Sequence[torch.device], layer_parameters: float) -> int:
     """From shapes alone, never from timings: the chunks decide dropout's masks and BatchNorm's batches.
 
@@ -22,11 +27,9 @@ def default_chunks(main: Tensor, workers: Sequence[torch.device], layer_paramete
         workers: The device of each worker that has a stage.
         layer_parameters: The mean number of parameters in a layer.
     """
-    if len(workers) == 1:
-        return 1
     # Ids are a token each. Floats are channels of pixels, or else features of tokens.
     width = 1 if not main.is_floating_point() or main.dim() < 2 else main.shape[1 if main.dim() > 3 else -1]
     work = main.numel() / max(1, width) * layer_parameters
     on_cpu = all(device.type == "cpu" for device in workers)
     least = len(workers) * (_LEAST_WORK_ON_CPU if on_cpu else _LEAST_WORK_ON_ACCELERATOR)
-    return max(1, min(CHUNKS_PER_DEVICE * len(workers), int(work / least)))
+    return max(1, min(most_chunks(workers), int(work / least)))

@@ -13,6 +13,10 @@ from pipehelper.placement.memory import Footprint
 from pipehelper.placement.sizes import format_size
 from pipehelper.schedules import Costs
 
+_UNMEASURED = (
+    "\nPass example= to count the chunks' activations. Without, that column has only the optimizer's scratch."
+)
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -124,7 +128,7 @@ class Plan:
 
     def _caveats(self) -> list[str]:
         use = "inference" if self.optimizer == "none" else f"training with optimizer={self.optimizer!r}"
-        unknown = "" if self.measured else " Pass example= to count the chunks' activations."
+        unknown = "" if self.measured else _UNMEASURED
         return [f"Memory is predicted for {use}.{unknown}"]
 
 

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from pipehelper.runtime.step import Step
 
 _PHASES = {"F": "forward", "B": "backward", "I": "backward", "W": "deferred weight gradient"}
+_BACKWARD_TWICE = (
+    "pipehelper: the pipeline runs each chunk's backward itself, so call no backward() on the loss. A tensor "
+    "whose graph all chunks share must come in with the batch, as Whole(tensor)."
+)
 
 
 class Chunk:
@@ -106,10 +110,10 @@ class Chunk:
                 passage.dice = randomness.Dice(seed, step.wiring.generators, step.survey.draws)
                 passage.dice.learning = scouting or step.survey.missed_draws
                 passage.dice.exclusive = step.contends_for_generators
-            if step.weighs and (scouting or step.survey.scoring.opaque):
+            if scouting or step.survey.scoring.opaque:
                 passage.denominators = []
             passage.scout = Scout(step.survey, batch, step.rows[self.index]) if scouting else None
-            glued = scouting or step.wiring.moves or step.shared.casts or passage.denominators is not None
+            glued = scouting or step.wiring.moves or step.shared.casts or step.watches_loss
             with passage.entered(glued, forward=True):
                 self.output = step.call(self, batch)
             itinerary.end()
@@ -228,6 +232,8 @@ class Chunk:
         except BaseException as error:
             if not isinstance(error, Cancelled):
                 error.add_note(f"pipehelper: raised in {self.whereabouts(turn)}")
+                if "backward through the graph a second time" in str(error):
+                    error.add_note(_BACKWARD_TWICE)
             # On this thread: torch 2.11's checkpoint takes its hooks off only when its frame is freed.
             traceback.clear_frames(error.__traceback__)
             raise

@@ -52,8 +52,8 @@ class _Glue(TorchFunctionMode):
         passage.notice_checkpoint()
         result = _call(passage, func, args, kwargs)
         passage.scout.after_call(func, args, operands, result)
-        if func in CLASSIFICATION_LOSSES and kwargs.get("reduction") == "sum":
-            passage.scout.targets.totals.append(result)
+        if isinstance(result, Tensor) and kwargs.get("reduction") in ("sum", "mean"):
+            passage.scout.targets.reduced[kwargs["reduction"]].append(result)
         return result
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,7 @@ class Shared:
     casts: bool = False  # autocast is on
     handles_linears: bool = False
     met_checkpoint: bool = False  # the model has checkpoints of its own
+    ignored: set[int] = field(default_factory=set)  # by the losses that the glue mode saw
 
 
 class Passage:
@@ -240,6 +241,7 @@ class Passage:
         if _torch.in_backward():
             return
         self.used_glue()
+        self.shared.ignored.add(targets.ignored_by(options))
         if self.scout is not None:
             self.scout.targets.saw_loss(target, options)
         if self.denominators is not None and (count := targets.denominator(target, options)) is not None:

@@ -62,6 +62,8 @@ class Profile:
         timeline, notes = self.timeline, []
         if len(self._devices) < 2 or not timeline.makespan:
             return ()
+        if not any(reading.turn.chunk for reading in self._readings):
+            return ("The batch ran as one chunk, so nothing overlapped. Use a larger batch, or chunks=.",)
         host = sum(reading.host_busy for reading in self._readings) / timeline.makespan
         turns = sum(reading.host_end - reading.host_start for reading in self._readings) / timeline.makespan
         # CPU workers that compute keep several cores busy. Those that share the interpreter add up to one.

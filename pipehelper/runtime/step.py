@@ -92,6 +92,12 @@ class Step:
         """A checkpoint sets the generators without asking, so chunks that use them must not run beside it."""
         return self.replays and (bool(self.engine.plan.recomputed) or any(self.survey.draws.values()))
 
+    @property
+    def watches_loss(self) -> bool:
+        """Whether the loss may score other targets than it did for the scout."""
+        scoring = self.survey.scoring
+        return scoring.opaque or (self.weighs and bool(scoring.ignored - {-100}))
+
     def may_defer(self, stage: int) -> bool:
         """Deferring keeps the activations that recomputing was meant to drop, so it must be asked for."""
         plan = self.engine.plan

@@ -35,12 +35,15 @@ class Scoring:
     labels: Count | None = None  # how it reads `labels`, if it does
     means: list[Count] = field(default_factory=list)  # what its means are over
     sums: list[Count] = field(default_factory=list)  # and its sums, which it may divide by that count
-    returns_sum: bool = False  # one of those sums is the loss itself
+    ignored: set[int] = field(default_factory=set)  # the indexes that its losses ignore
+    returns_sum: bool = False  # some loss function's sum is the loss itself
+    divisor: float | None = None  # or what the scout's loss was that sum over
+    outputs: frozenset[Path] = frozenset()  # where the model's output has its one cross-entropy
     undecided: bool = False  # the chunk had nothing to score, so it showed nothing
     opaque: bool = False  # some mean is over targets that it computes: they must be counted at each step
 
 
-def _ignored(options: Mapping[str, Any]) -> int:
+def ignored_by(options: Mapping[str, Any]) -> int:
     return -100 if (index := options.get("ignore_index")) is None else index
 
 
@@ -48,7 +51,7 @@ def denominator(target: Tensor, options: Mapping[str, Any]) -> Tensor | None:
     """What this call of a classification loss divides by, if it takes a mean over class indices."""
     if options.get("reduction", "mean") != "mean" or not holds_classes(target):
         return None
-    scored = target != _ignored(options)
+    scored = target != ignored_by(options)
     if (class_weights := options.get("weight")) is None:
         return scored.sum()
     return (class_weights.detach().to(target.device)[target * scored] * scored).sum()
@@ -63,7 +66,7 @@ class TargetTracer:
 
     def __init__(self, leaves: Sequence[tuple[Path, Any]], labels: Count | None) -> None:
         self.scoring = Scoring()
-        self.totals: list[Tensor] = []  # what the sums returned
+        self.reduced: dict[str, list[Tensor]] = {"sum": [], "mean": []}  # what loss functions returned
         self._leaves = {path: leaf for path, leaf in leaves if holds_classes(leaf) and leaf.dim()}
         self._labels = None if labels is None else labels.path
         self._origins: dict[int, tuple[Path, Tensor, int | None]] = {}
@@ -79,7 +82,8 @@ class TargetTracer:
     def saw_loss(self, target: Tensor, options: Mapping[str, Any]) -> None:
         if not holds_classes(target):
             return
-        ignore_index = _ignored(options)
+        ignore_index = ignored_by(options)
+        self.scoring.ignored.add(ignore_index)
         self.scoring.undecided = self._scores_nothing(ignore_index)
         count = self._explain(target, self._origin(target), ignore_index)
         if options.get("reduction", "mean") == "mean":
@@ -91,6 +95,19 @@ class TargetTracer:
             self.scoring.sums.append(count)
         if self.scoring.labels is None:
             self.scoring.labels = self._explain(target, self._labels, ignore_index, loosely=True)
+
+    def saw_result(self, loss: Tensor) -> None:
+        """Note what `compute_loss` made of a sum."""
+        sums = self.reduced["sum"]
+        self.scoring.returns_sum = any(loss is total for total in sums)
+        with _torch.no_function_modes():
+            if len(sums) == 1 and (value := loss.item()):
+                self.scoring.divisor = sums[0].item() / value
+
+    def saw_outputs(self, leaves: Sequence[tuple[Path, Any]]) -> None:
+        """Find the model's loss among its outputs, if it has one alone and we can count what it is over."""
+        if len(means := self.reduced["mean"]) == 1 and (self.scoring.means or self.scoring.opaque):
+            self.scoring.outputs = frozenset(path for path, leaf in leaves if leaf is means[0])
 
     def _scores_nothing(self, ignored: int) -> bool:
         return self._labels in self._leaves and not (self._leaves[self._labels] != ignored).any()

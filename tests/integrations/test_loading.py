@@ -14,9 +14,7 @@ from tests.placement.models import gpt2, llama, t5, tokens
 
 @pytest.fixture(autouse=True)
 def _no_hub_kernels(monkeypatch):
-    monkeypatch.setenv(
-        "USE_HUB_KERNELS", "0"
-    )  # transformers would look for some, and knows no virtual device
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # transformers knows none for virtual devices
 
 
 def saved(model, folder, **options):
@@ -33,6 +31,11 @@ def assert_trains_like(pipe, reference):
     torch.testing.assert_close(
         ours, {name: parameter.grad for name, parameter in reference.named_parameters()}
     )
+
+
+def test_a_config_file_stands_for_its_folder(tmp_path):
+    reference = saved(llama(), tmp_path)
+    assert_trains_like(load(tmp_path / "config.json", ["cpu", "cpu"], chunks=2), reference)
 
 
 @pytest.mark.parametrize("build", [llama, gpt2, t5])

@@ -31,9 +31,8 @@ def checkpointed(model, reentrant):
 
 def test_lora_trains_and_the_base_stays_frozen(devices):
     model = lora(tiny.llama())
-    assert_trains_like_unsplit(
-        model, devices, tiny.texts(), tiny.own_loss, schedule="zb-h1"
-    )  # it defers weights
+    # It defers weights.
+    assert_trains_like_unsplit(model, devices, tiny.texts(), tiny.own_loss, schedule="zb-h1")
     assert all((gradient is None) != ("lora_" in name) for name, gradient in gradients(model).items())
 
 
@@ -184,9 +183,8 @@ def test_a_loss_that_calls_the_model_twice_overlaps():
     pipe = Pipeline(model, ["cpu", "cpu"], chunks=3, timeout=60)
     pipe.forward_backward(batch, preference_loss)
     awaited.update({first.mlp: calls[first.mlp] + 2, last.mlp: calls[last.mlp] + 1})
-    pipe.forward_backward(
-        batch, preference_loss
-    )  # chunk 1 is in the first stage while chunk 0 is in the last
+    # Chunk 1 is in the first stage while chunk 0 is in the last.
+    pipe.forward_backward(batch, preference_loss)
     assert len(met) == 2
 
 

@@ -108,9 +108,8 @@ def test_a_resnet_is_cut_by_work_not_by_parameters():
     )
     model = transformers.ResNetForImageClassification(config)
     first, _ = make_plan(model, TWO).stages
-    assert first.layers[-1].startswith(
-        "resnet.encoder.stages.1"
-    )  # by parameters it would reach into the last
+    # By parameters it would reach into the last.
+    assert first.layers[-1].startswith("resnet.encoder.stages.1")
     assert len(make_plan(model, ["cpu"] * 8).stages) == 8
 
 

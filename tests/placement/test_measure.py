@@ -36,9 +36,8 @@ def test_work_and_bytes_are_those_of_the_arithmetic():
     plan = make_plan(model, TWO, example=example, chunks=1, balance=[2, 2], schedule="1f1b")
     product = 2 * 4 * 2**32
     assert plan.costs.forward == plan.costs.weight == (2 * product, 2 * product)
-    assert plan.costs.input == pytest.approx(
-        (product, 2 * product), rel=1e-3
-    )  # the example needs no gradient
+    # The example needs no gradient.
+    assert plan.costs.input == pytest.approx((product, 2 * product), rel=1e-3)
     assert plan.memory[1].weights == 2 * 2**34
 
 

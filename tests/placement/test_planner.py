@@ -67,9 +67,8 @@ def test_a_heavy_head_gets_a_stage_of_its_own():
     assert plan.balance == (6, 0)
     assert plan.stages[1].others == ("transformer.ln_f", "lm_head")
     tied = model.lm_head.weight.nbytes
-    assert (
-        tied < plan.memory[1].weights == plan.memory[1].gradients < 1.001 * tied
-    )  # a copy, and its gradient
+    # A copy, and its gradient.
+    assert tied < plan.memory[1].weights == plan.memory[1].gradients < 1.001 * tied
     assert plan.memory[1].optimizer < tied / 1000
 
 

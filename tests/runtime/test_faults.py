@@ -294,6 +294,13 @@ def test_a_faulty_link_is_found_and_avoided(virtual, accelerators):
     ]
 
 
+def test_a_link_that_corrupts_only_gradients_is_found(virtual, accelerators):
+    with virtual.break_link(2, 1), pytest.warns(UserWarning, match="from vdev:2 to vdev:1 arrive corrupted"):
+        support.assert_trains_like_unsplit(
+            support.LanguageModel(), accelerators, support.tokens(), support.language_loss
+        )
+
+
 def test_weights_are_not_placed_over_a_faulty_link(virtual, accelerators):
     model, x = support.mlp(), torch.randn(4, support.WIDTH)
     expected = model(x)

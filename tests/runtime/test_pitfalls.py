@@ -8,7 +8,9 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from pipehelper import Along, Pipeline
@@ -217,3 +219,116 @@ def test_a_func_transform_across_devices_is_refused(accelerators):
     pipe = Pipeline(support.mlp(4), ["cpu", accelerators[0]], chunks=2)
     with pytest.raises(RuntimeError, match=r"torch.func transform.*from cpu to"):
         pipe.forward_backward(torch.randn(8, support.WIDTH), jacobian_penalty)
+
+
+def test_a_tangent_is_refused_between_devices(accelerators):
+    def loss(model, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent.mean()
+
+    with torch.no_grad(), pytest.raises(RuntimeError, match="forward-mode differentiation can follow"):
+        Pipeline(support.mlp(4), accelerators[:2]).forward_backward(torch.randn(8, support.WIDTH), loss)
+
+
+def with_a_frozen_critic(model, batch):
+    guess = model(batch[0])
+    model.requires_grad_(False)
+    verdict = model(guess)
+    model.requires_grad_(True)
+    return (verdict - batch[1]).square().mean()
+
+
+def with_tangents(model, batch):
+    return sum(torch.func.jvp(model, batch[:1], batch[1:])).square().mean()
+
+
+def with_cached_weights(model, batch):
+    with parametrize.cached():
+        return support.squared_error(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (with_a_frozen_critic, r"changes 0\.0\..*requires_grad.*one at a time"),
+        (with_tangents, "uses forward-mode differentiation.*one at a time"),
+        (with_cached_weights, r"uses parametrize.cached\(\).*one at a time"),
+    ],
+)
+def test_switches_that_chunks_would_share(loss, message):
+    model = support.mlp(4)
+    parametrize.register_parametrization(model[1][0], "weight", nn.Tanh())
+    with pytest.warns(UserWarning, match=message):
+        support.assert_trains_like_unsplit(model, ["cpu", "cpu"], support.pairs(8), loss, steps=5)
+
+
+def test_a_changed_ignore_index_is_reported_and_then_learnt(devices):
+    def ignoring(index):
+        return lambda model, batch: functional.cross_entropy(
+            model(batch["ids"]).flatten(0, 1), batch["labels"].flatten(), ignore_index=index
+        )
+
+    model, batch = support.LanguageModel(4), support.tokens()
+    batch["labels"] = batch["labels"].masked_fill(batch["labels"] < 0, 3)
+    pipe = support.assert_trains_like_unsplit(model, devices, batch, ignoring(2))
+    with pytest.warns(UserWarning, match="now ignores index 3"):
+        pipe.forward_backward(batch, ignoring(3))
+    assert pipe.forward_backward(batch, ignoring(3)).weight == (batch["labels"] != 3).sum()
+
+
+def test_positions_with_three_axes_beside_three_rows_are_not_cut_quietly(recwarn):
+    def loss(model, batch):
+        return (model(batch["x"]) * batch["positions"].sum(0)[..., None]).square().mean()
+
+    model, x, positions = support.mlp(2), torch.randn(3, 5, support.WIDTH), torch.randint(5, (3, 3, 5))
+    expected, pipe = loss(model, {"x": x, "positions": positions}), Pipeline(model, ["cpu"] * 2, chunks=3)
+    torch.testing.assert_close(
+        pipe.forward_backward({"x": x, "positions": Along(positions, 1)}, loss).loss, expected
+    )
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"batch\['positions'\] has shape \[3, 3, 5\].*Along"):
+        pipe.forward_backward({"x": x, "positions": positions}, loss)
+
+
+def test_a_state_with_as_many_layers_as_rows_is_not_joined_quietly(recwarn):
+    class Recurrent(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x))[1]
+
+    model, x = Recurrent(nn.Linear(8, 8), nn.GRU(8, 8, 2, batch_first=True)), torch.randn(8, 5, 8)
+    torch.testing.assert_close(Pipeline(model, ["cpu"] * 2, chunks=3)(x), model(x))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"output has shape \[2, 2, 8\]"):
+        Pipeline(model, ["cpu"] * 2, chunks=4)(x)
+
+
+class Passing(nn.Linear):
+    def forward(self, state):
+        h, mask, positions, nothing = state
+        assert nothing is None and not mask.requires_grad
+        return (super().forward(h) * mask + positions).tanh(), mask * 0.5, positions + 1, None
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("frozen", [0, 2])
+def test_what_needs_no_gradient_is_carried_along(devices, frozen, recompute):
+    def loss(model, batch):
+        return model((*batch, None))[0].square().mean()
+
+    model = nn.Sequential(*(Passing(8, 8).requires_grad_(index >= frozen) for index in range(4)))
+    batch = *support.pairs(), torch.randint(2, (9, 1))
+    support.assert_trains_like_unsplit(model, devices[:2], batch, loss, balance=[2, 2], recompute=recompute)
+
+
+def test_evaluation_at_another_size_between_steps(devices):
+    model = support.LanguageModel(4)
+    reference, pipe = copy.deepcopy(model), Pipeline(model, devices, chunks=4)
+    for length in (8, 13, 5):
+        batch, ids = support.tokens(8, length), support.tokens(3, length + 1)["ids"]
+        model.train()
+        pipe.forward_backward(batch, support.language_loss)
+        support.language_loss(reference, batch).backward()
+        model.eval()
+        with torch.no_grad():
+            torch.testing.assert_close(pipe(ids), reference(ids))
+    support.assert_same_gradients(model, reference)

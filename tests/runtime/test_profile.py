@@ -59,11 +59,18 @@ def test_turns_are_labelled_in_torchs_profiler():
 def test_the_profile_says_what_holds_a_step_back(spans, processor_share, advice):
     profile = Profile([torch.device("cpu")] * 2)
     for worker, (start, end) in enumerate(spans):
-        turn = schedules.Turn(worker, schedules.Kind.FORWARD, 0)
+        turn = schedules.Turn(worker, schedules.Kind.FORWARD, worker)
         profile._readings.append(Reading(turn, worker, start, end, (end - start) * processor_share))
     profile._is_open = False
     assert len(profile.advice) == len(advice)
     assert all(words in note for words, note in zip(advice, profile.advice, strict=True))
+
+
+def test_the_profile_says_when_a_batch_stayed_whole():
+    pipe = Pipeline(support.mlp(), ["cpu", "cpu"])
+    with pipe.profile() as profile:
+        pipe.forward_backward(support.pairs(), support.squared_error)
+    assert "one chunk" in profile.advice[0]
 
 
 def test_auto_measures_two_steps_and_plans_once(monkeypatch):
@@ -92,7 +99,9 @@ def test_auto_keeps_to_its_memory(in_flight, most):
     assert max(pipe.plan.in_flight) == most
 
 
-@pytest.mark.parametrize(("constant", "most"), [(None, 3), (torch.zeros(2), 3), (torch.zeros(2, 50), 2)])
+@pytest.mark.parametrize(
+    ("constant", "most"), [(None, 3), (torch.zeros(2), 3), (torch.zeros(2, 50), 2), (torch.zeros(50), 2)]
+)
 def test_auto_holds_more_chunks_if_all_of_their_inputs_are_small(constant, most):
     model = support.LanguageModel(2)
     reference = copy.deepcopy(model)

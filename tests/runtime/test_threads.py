@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -131,3 +132,24 @@ broken.forward_backward(support.pairs(), lambda *_: {}["missing"])
     assert done.returncode == 1, done.stderr
     assert "KeyError: 'missing'" in done.stderr
     assert "closed during a step" in done.stderr
+
+
+def test_a_script_with_open_pipelines_exits_on_ctrl_c(run_python):
+    script = """
+import os, signal
+from pipehelper import Pipeline
+from tests import support
+
+def interrupted(model, batch):
+    if len(batch[0]) == 3:
+        os.kill(os.getpid(), signal.SIGINT)
+    return support.squared_error(model, batch)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+one, other = (Pipeline(support.mlp(), ["cpu", "cpu"], chunks=4) for _ in range(2))
+one.forward_backward(support.pairs(), support.squared_error)
+other.forward_backward(support.pairs(), interrupted)
+"""
+    done = run_python(script, check=False, timeout=120)
+    assert done.returncode == -signal.SIGINT, done.stderr
+    assert done.stderr.count("KeyboardInterrupt") == 1

@@ -102,7 +102,7 @@ def test_every_turn_starts_as_early_as_it_can(name, placement, chunks, data):
         (["0F0 0B0 0W0"], "runs 0W0, which is not part of the step"),
         (["0F0", "1F0 1B0 0B0"], "device 1 runs 0B0, which belongs on device 0"),
         (["0F0 0F1"], "device 0 omits 0B0; device 0 omits 0B1"),
-        (["0F20"], r"and 33 more\\.$"),
+        (["0F20"], r"and 33 more.$"),
         (["0B0 0F0"], r"\[0B0\] 0F0, and waits for 0F0 on device 0"),
         (["0F0 0W0 0I0"], r"0F0 \[0W0\] 0I0, and waits for 0I0"),
     ],

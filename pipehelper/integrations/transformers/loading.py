@@ -52,6 +52,8 @@ def load(
     for name in ("device_map", "max_memory", "offload_folder"):
         if name in options:
             raise ValueError(f"load places the model itself: give devices, balance or memory, not {name}.")
+    if os.path.isfile(name_or_path) and Path(name_or_path).name == "config.json":
+        name_or_path = Path(name_or_path).parent
     own = inspect.signature(pipehelper.Pipeline).parameters
     pipeline = {name: options.pop(name) for name in own if name in options}
     planning = {name: pipeline[name] for name in inspect.signature(make_plan).parameters if name in pipeline}
