@@ -1,7 +1,8 @@
 """More devices than cores: CPU workers whose kernels sleep, against the simulator.
 
 Each stage is one linear layer, so its forward, input gradient and weight gradient are one matrix product
-each. Those products are made to sleep below the dispatcher, where the runtime cannot tell.
+each. Those products are made to sleep below the dispatcher, where the runtime cannot tell. A plain loop
+over the same model shows how much of the loss is PyTorch's own.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from pipehelper import Pipeline, schedules
 WIDTH = 192  # large enough for the auto schedule to put off the weight gradient, as it does for real layers
 CHUNKS_PER_WORKER = 4
 _LONE_KERNELS = 20
+_PLAIN_CHUNKS = 3
 
 
 def measure(options: Namespace) -> Iterator[dict[str, Any]]:
@@ -62,7 +64,7 @@ def _race(workers: int, schedule: str, nominal: float, rounds: int) -> dict[str,
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(stages)))
     x = torch.randn(chunks, WIDTH, requires_grad=True)  # so that the first stage has an input gradient too
-    twin = copy.deepcopy(model)
+    twin, unsplit = copy.deepcopy(model), copy.deepcopy(model)
     _loss(twin, x).backward()
     row, weight = torch.randn(1, WIDTH), torch.randn(WIDTH, WIDTH)
 
@@ -75,9 +77,12 @@ def _race(workers: int, schedule: str, nominal: float, rounds: int) -> dict[str,
             model.zero_grad()
             pipe.forward_backward(x, _loss)
 
-        seconds = alternate(
-            {"step": step, "kernels": lambda: [torch.mm(row, weight) for _ in range(_LONE_KERNELS)]}, rounds
-        )
+        runs = {
+            "step": step,
+            "kernels": lambda: [torch.mm(row, weight) for _ in range(_LONE_KERNELS)],
+            "plain": lambda: [_loss(unsplit, chunk).backward() for chunk in x.split(1)[:_PLAIN_CHUNKS]],
+        }
+        seconds = alternate(runs, rounds)
         calls.clear()
         step()
     if len(calls) != 3 * stages * chunks:
@@ -94,6 +99,7 @@ def _race(workers: int, schedule: str, nominal: float, rounds: int) -> dict[str,
         "chunks": chunks,
         "nominal": nominal,
         "kernel": [total / _LONE_KERNELS for total in seconds["kernels"]],
+        "in a plain loop": [total / (3 * stages * _PLAIN_CHUNKS) for total in seconds["plain"]],
         "simulated": schedules.simulate(order, costs).makespan,  # in kernels
         "seconds": seconds["step"],
         "error": check.error(check.gradients(model), dict(check.gradients(twin))),

@@ -85,11 +85,14 @@ def _emulated(records: Sequence[Record]) -> Iterator[str]:
             f"{spread(record['kernel']).median * 1e3:.2f} ms",
             f"{ratio([kernels * kernel for kernel in record['kernel']], seconds):.3f}",
             f"{spread(kernels * record['nominal'] / step for step in seconds):.3f}",
+            f"{ratio(record['kernel'], record['in a plain loop']):.3f}",
             _error(record),
         ]
 
     heads = ["workers", "schedule", "chunks", "a kernel alone", "share of the simulated speed"]
-    yield _table([*heads, "before the overshoot", "error"], map(row, records))
+    yield _table(
+        [*heads, "before the overshoot", "the same share in a plain loop", "error"], map(row, records)
+    )
 
 
 def _overhead(records: Sequence[Record]) -> Iterator[str]:
