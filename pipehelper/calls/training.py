@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from pipehelper.batch import Cut, map_tensors
 from pipehelper.batch.weights import check_weight, weigh
+from pipehelper.calls.audit import check_normalizer, check_weights
 from pipehelper.calls.weighing import (
     COUNT,
-    check_normalizer,
-    check_weights,
     final_weights,
     first_weights,
     has_count,

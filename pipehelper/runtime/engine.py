@@ -115,6 +115,9 @@ class Engine:
         self._surveys.pop(kind).state = Snapshot(())  # an output that is still about may refer to it
         return None
 
+    def forget(self, kind: Hashable) -> None:
+        self._surveys.pop(kind, None)
+
     def forget_surveys(self) -> None:
         self._surveys = {kind: survey for kind, survey in self._surveys.items() if survey.stateful}
 

@@ -65,6 +65,10 @@ class Study:
         if several:
             engine.notices.coupled_rows(survey)
 
+    def discard(self) -> None:
+        """The survey has proved wrong: have the next such call scout again."""
+        self._engine.forget(self._kind)
+
     def _new_watch(self, overlapping: bool = False) -> Watch:
         layers = [
             gate.module for gate in self._engine.wiring.gates if gate.stages and gate.module is not None
