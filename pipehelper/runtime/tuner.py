@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pipehelper import schedules
 from pipehelper.runtime.clock import Reading
 from pipehelper.schedules import Costs, Kind, Schedule
-from pipehelper.schedules.planner import refit
+from pipehelper.schedules.planner import refit, without_idle_splits
 
 MEASURED_STEPS = 2
 _MOST_SCHEDULES = 32
@@ -39,9 +39,10 @@ class Tuner:
             if len(self._schedules) >= _MOST_SCHEDULES:
                 self._schedules.clear()
             self._schedules[chunks] = schedules.auto(self.placement, chunks, self.costs, self._in_flight)
-        if min(sizes) > _ALIKE:
-            return self._schedules[chunks]
-        return refit(self._schedules[chunks], self.costs, self._in_flight, sizes)
+        schedule = self._schedules[chunks]
+        if min(sizes) <= _ALIKE:
+            schedule = refit(schedule, self.costs, self._in_flight, sizes)
+        return schedule if self.is_measuring else without_idle_splits(schedule)  # it measures the two apart
 
     def learn(self, readings: Sequence[Reading]) -> None:
         self._readings += readings

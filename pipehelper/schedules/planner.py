@@ -8,7 +8,7 @@ from numbers import Real
 
 from pipehelper.schedules.costs import ROUNDING, Amounts, Costs, StageCosts, broadcast
 from pipehelper.schedules.named import NAMES, build
-from pipehelper.schedules.schedule import Schedule, check_size
+from pipehelper.schedules.schedule import B, I, Schedule, Turn, W, check_size
 from pipehelper.schedules.search import search
 from pipehelper.schedules.simulator import run
 from pipehelper.schedules.timeline import peak
@@ -71,6 +71,22 @@ def refit(schedule: Schedule, costs: Costs, in_flight: Sequence[float], sizes: S
     stages = StageCosts.of(schedule.placement, costs)._replace(sizes=tuple(sizes))
     game = search(stages, schedule.chunks, in_flight, effort=0)
     return game.schedule() if game.makespan < makespan(schedule, stages) * (1 - ROUNDING) else schedule
+
+
+def without_idle_splits(schedule: Schedule) -> Schedule:
+    """Make a whole backward of the first stage's `I` and `W` where they are adjacent, since nobody awaits it.
+
+    That saves a turn, and uses each gradient while it is still in the cache.
+    """
+    orders, device = list(schedule.orders), schedule.placement[0]
+    merged: list[Turn] = []
+    for turn in orders[device]:
+        if turn.stage == 0 and turn.kind is W and merged[-1] == Turn(0, I, turn.chunk):
+            merged[-1] = Turn(0, B, turn.chunk)
+        else:
+            merged.append(turn)
+    orders[device] = tuple(merged)
+    return Schedule(schedule.placement, schedule.chunks, tuple(orders))
 
 
 def makespan(schedule: Schedule, stages: StageCosts) -> float:

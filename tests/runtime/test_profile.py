@@ -1,6 +1,7 @@
 """Seeing a real run, and the `auto` schedule that learns from one."""
 
 import copy
+import itertools
 import json
 import time
 
@@ -84,6 +85,15 @@ def test_auto_measures_two_steps_and_plans_once(monkeypatch):
     assumed, measured = planned
     assert assumed.forward[0] == assumed.forward[1]
     assert measured.forward[1] >= 0.02
+
+
+def test_once_it_has_measured_auto_splits_the_first_stages_backward_only_to_defer(devices):
+    model, batch = nn.Sequential(*(nn.Linear(200, 200) for _ in range(4))), support.pairs(8, 200)
+    pipe = support.assert_trains_like_unsplit(model, devices[:2], batch, support.squared_error, steps=4)
+    with pipe.profile() as profile:
+        pipe.forward_backward(batch, support.squared_error)
+    turns = [span.turn for span in profile.timeline.rows[0]]
+    assert not any((a.kind, b.kind, a.chunk) == ("I", "W", b.chunk) for a, b in itertools.pairwise(turns))
 
 
 @pytest.mark.parametrize(("in_flight", "most"), [(None, 4), (1, 1), ([6, 2, 2, 1], 6)])

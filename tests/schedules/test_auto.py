@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pipehelper.schedules import NAMES, Costs, auto, build, simulate, validate
 from pipehelper.schedules.costs import StageCosts
 from pipehelper.schedules.greedy import Game, Policy
-from pipehelper.schedules.planner import makespan, refit
+from pipehelper.schedules.planner import makespan, refit, without_idle_splits
 from pipehelper.schedules.search import lower_bound
 from tests.schedules.steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_way, placements
 
@@ -128,3 +128,11 @@ def test_small_chunks_fill_the_waits_for_large_ones():
         stages = StageCosts.of(line, costs)._replace(sizes=tuple(sizes))
         gains.append(makespan(as_equals, stages) / makespan(refit(as_equals, costs, [4] * 4, sizes), stages))
     assert statistics.mean(gains) > 1.08
+
+
+@settings(max_examples=40)
+@given(placements, chunk_counts, st.data())
+def test_merging_the_first_stages_backward_costs_no_time_or_memory(placement, chunks, data):
+    costs, split = data.draw(costs_for(placement)), build("zb-h1", placement, chunks)
+    before, after = simulate(split, costs), simulate(without_idle_splits(split), costs)
+    assert after.makespan == pytest.approx(before.makespan) and after.peak == pytest.approx(before.peak)
