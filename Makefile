@@ -18,8 +18,9 @@ env: $(STAMP)/test $(STAMP)/dev $(STAMP)/docs
 demo: $(STAMP)/core
 	$(BIN)/pipehelper demo $(ARGS)
 
+# In their own order: sorted by size, the files with a few slow tests would come last, and leave a worker idle.
 test: $(STAMP)/test
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-hub: $(STAMP)/test
 	$(BIN)/pytest -m hub $(ARGS)
