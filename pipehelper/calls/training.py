@@ -21,7 +21,7 @@ from pipehelper.calls.weighing import (
     kind_of_call,
     share_count,
 )
-from pipehelper.placement.measure import ComputeLoss
+from pipehelper.placement.cost.measure import ComputeLoss
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.step import Step

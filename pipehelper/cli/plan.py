@@ -20,8 +20,8 @@ from pipehelper.cli.arguments import count_up_to, each, positive
 from pipehelper.integrations._extras import require
 from pipehelper.placement import Plan, make_plan
 from pipehelper.placement.memory import OPTIMIZERS
-from pipehelper.placement.refusal import DoesNotFit
 from pipehelper.placement.sizes import parse_size
+from pipehelper.placement.solve.refusal import DoesNotFit
 
 _LENGTH = 1024
 _MOST_TOKENS = 2**26  # in a step; the example's token ids are real

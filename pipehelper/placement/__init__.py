@@ -1,13 +1,13 @@
 """Find a model's layers, weigh them, cut them into stages and move them to their devices. Private."""
 
-from pipehelper.placement.chunks import default_chunks, most_chunks
+from pipehelper.placement.apply.dispatched import remove_dispatch_hooks
+from pipehelper.placement.apply.move import place
+from pipehelper.placement.cost.measure import is_measuring, measuring
 from pipehelper.placement.devices import resolve_devices
-from pipehelper.placement.dispatched import remove_dispatch_hooks
-from pipehelper.placement.layers import companions
-from pipehelper.placement.measure import is_measuring, measuring
-from pipehelper.placement.move import place
+from pipehelper.placement.discover.layers import companions
 from pipehelper.placement.plan import Plan, Stage
 from pipehelper.placement.planner import make_plan
+from pipehelper.placement.solve.chunks import default_chunks, most_chunks
 
 __all__ = [
     "Plan",

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pipehelper.placement.costs import Cost
-from pipehelper.placement.parts import Part
+from pipehelper.placement.cost.costs import Cost
+from pipehelper.placement.discover.parts import Part
 from pipehelper.schedules import Kind, Turn
 
 

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipehelper.placement.chunks import default_chunks
+from pipehelper.placement.apply.dispatched import is_dispatched, read_placement
+from pipehelper.placement.cost.example import Appraiser
+from pipehelper.placement.cost.measure import ComputeLoss
 from pipehelper.placement.devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
-from pipehelper.placement.dispatched import is_dispatched, read_placement
-from pipehelper.placement.example import Appraiser
-from pipehelper.placement.layers import LayerLists, Recompute, choose_recomputed, find_layers, size
-from pipehelper.placement.measure import ComputeLoss
+from pipehelper.placement.discover.layers import LayerLists, Recompute, choose_recomputed, find_layers, size
+from pipehelper.placement.discover.parts import Part, edges_between, find_parts, tensors_of
 from pipehelper.placement.memory import OPTIMIZERS, nbytes
-from pipehelper.placement.parts import Part, edges_between, find_parts, tensors_of
 from pipehelper.placement.plan import Plan, Stage, counted
-from pipehelper.placement.problem import Bounds, Problem
-from pipehelper.placement.refusal import refusal
+from pipehelper.placement.solve.chunks import default_chunks
+from pipehelper.placement.solve.problem import Bounds, Problem
+from pipehelper.placement.solve.refusal import refusal
 from pipehelper.schedules import layout
 from pipehelper.schedules.schedule import check_count
 

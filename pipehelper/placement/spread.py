@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pipehelper._torch import move_own_tensors
 from pipehelper._warn import warn
-from pipehelper.placement.partition import split_evenly
+from pipehelper.placement.solve.partition import split_evenly
 
 
 class _Part(NamedTuple):

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from pipehelper import _torch
-from pipehelper.placement.costs import WORTH_DEFERRING
+from pipehelper.placement.cost.costs import WORTH_DEFERRING
 from pipehelper.runtime.forwards import Forward
 from pipehelper.runtime.gradients import Gradients, can_bypass_autograd
 from pipehelper.runtime.here import here

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.placement.layers import qualify
+from pipehelper.placement.discover.layers import qualify
 
 _DEPTH = 3  # how far below a module's attributes we look
 _MOST_ITEMS = 1000  # a larger container, such as a vocabulary, is watched for its length only

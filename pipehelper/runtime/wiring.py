@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipehelper import _torch
 from pipehelper.placement import Plan
 from pipehelper.placement.devices import CPU
-from pipehelper.placement.layers import companions
+from pipehelper.placement.discover.layers import companions
 from pipehelper.runtime import forwards, randomness
 from pipehelper.runtime.batch_norm import BatchNormForward
 from pipehelper.runtime.embedding import EmbeddingForward, is_plain_embedding

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipehelper.placement.partition import best_cut, split_evenly
+from pipehelper.placement.solve.partition import best_cut, split_evenly
 
 
 def all_cuts(items, parts, least):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pipehelper.placement import make_plan
-from pipehelper.placement.refusal import DoesNotFit
+from pipehelper.placement.solve.refusal import DoesNotFit
 from tests.placement.models import Block, Language, gpt2, llama, squared, stack, where
 
 TWO, FOUR = ["cpu"] * 2, ["cpu"] * 4

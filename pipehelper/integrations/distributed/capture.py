@@ -18,8 +18,8 @@ from pipehelper._warn import warn
 from pipehelper.batch import leaves, map_tensors
 from pipehelper.calls.training import ComputeLoss, read_loss
 from pipehelper.placement import measuring
-from pipehelper.placement.measure import ghost_of
-from pipehelper.placement.parts import tensors_of
+from pipehelper.placement.cost.measure import ghost_of
+from pipehelper.placement.discover.parts import tensors_of
 
 _ROOT = "model"
 

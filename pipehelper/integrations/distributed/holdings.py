@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from pipehelper.placement import Plan
-from pipehelper.placement.materialise import initialise
-from pipehelper.placement.move import fill
-from pipehelper.placement.parts import tensors_of
+from pipehelper.placement.apply.materialise import initialise
+from pipehelper.placement.apply.move import fill
+from pipehelper.placement.discover.parts import tensors_of
 from pipehelper.replicas.channel import Channel, as_bytes
 from pipehelper.runtime import randomness
 

@@ -21,8 +21,8 @@ from pipehelper.integrations.distributed.holdings import Holdings, own_random_nu
 from pipehelper.integrations.distributed.program import Program
 from pipehelper.integrations.distributed.programs import Programs
 from pipehelper.placement import Plan, make_plan, resolve_devices
-from pipehelper.placement.chunks import CHUNKS_PER_DEVICE
-from pipehelper.placement.parts import tensors_of
+from pipehelper.placement.discover.parts import tensors_of
+from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
 from pipehelper.replicas import Replicas, has_no_rows
 from pipehelper.replicas.channel import Channel, as_bytes, check_group, digest, first_to_differ
 from pipehelper.runtime.notices import Notices

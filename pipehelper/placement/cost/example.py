@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from pipehelper._warn import warn
 from pipehelper.batch import cut
-from pipehelper.placement.costs import Cost
-from pipehelper.placement.estimate import estimate
-from pipehelper.placement.measure import ComputeLoss, Measurement, measure
-from pipehelper.placement.meter import dense_tensors
-from pipehelper.placement.parts import Part
+from pipehelper.placement.cost.costs import Cost
+from pipehelper.placement.cost.estimate import estimate
+from pipehelper.placement.cost.measure import ComputeLoss, Measurement, measure
+from pipehelper.placement.cost.meter import dense_tensors
+from pipehelper.placement.discover.parts import Part
 
 _MOST_CHUNKS = 256
 

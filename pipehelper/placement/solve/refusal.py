@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pipehelper.placement.example import Appraiser
+from pipehelper.placement.cost.example import Appraiser
 from pipehelper.placement.memory import OPTIMIZERS, nbytes
 from pipehelper.placement.plan import Plan
-from pipehelper.placement.problem import Problem
 from pipehelper.placement.sizes import format_size
+from pipehelper.placement.solve.problem import Problem
 from pipehelper.schedules import layout
 
 

@@ -11,7 +11,7 @@ from numbers import Integral
 from torch import nn
 
 from pipehelper._torch import is_compiled_module, registered_modules
-from pipehelper.placement.order import in_order_of_use, mentions, share_a_loop
+from pipehelper.placement.discover.order import in_order_of_use, mentions, share_a_loop
 
 Named = tuple[str, nn.Module]
 LayerLists = str | nn.Module | Iterable[str | nn.Module]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipehelper.placement.parts import Part
+from pipehelper.placement.discover.parts import Part
 
 _MARK = "_pipehelper_dispatched"  # outlasts the hooks, so that a second pipeline keeps the placement too
 

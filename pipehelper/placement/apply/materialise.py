@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper._torch import TorchDispatchMode
-from pipehelper.placement.parts import tensors_of
+from pipehelper.placement.discover.parts import tensors_of
 
 _BLANK = 0x5A  # every byte of an integer tensor that nothing has set; floating-point ones hold NaN
 

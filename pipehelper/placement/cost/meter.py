@@ -13,8 +13,8 @@ from torch import Tensor
 
 from pipehelper._torch import CAST, GROUPED_MM, UNSAFE_VIEW, TorchDispatchMode, flop_formula
 from pipehelper.batch import leaves
-from pipehelper.placement.costs import WORTH_DEFERRING, Cost
-from pipehelper.placement.fakes import Runner
+from pipehelper.placement.cost.costs import WORTH_DEFERRING, Cost
+from pipehelper.placement.cost.fakes import Runner
 
 aten = torch.ops.aten
 

@@ -10,8 +10,8 @@ from itertools import accumulate, groupby
 
 from torch import nn
 
-from pipehelper.placement.costs import Cost
-from pipehelper.placement.parts import Part
+from pipehelper.placement.cost.costs import Cost
+from pipehelper.placement.discover.parts import Part
 
 _LOOK_UPS = (nn.Embedding, nn.EmbeddingBag)
 _POOLS = {

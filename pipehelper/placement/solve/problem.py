@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate, filterfalse, islice, pairwise, permutations
 
-from pipehelper.placement.chunks import CHUNKS_PER_DEVICE
-from pipehelper.placement.costs import Cost
+from pipehelper.placement.cost.costs import Cost
+from pipehelper.placement.discover.parts import Part, edges_between
 from pipehelper.placement.memory import OPTIMIZERS, Footprint, Ledger, Moment, fullest_moments
-from pipehelper.placement.partition import Load, best_cut
-from pipehelper.placement.parts import Part, edges_between
+from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
+from pipehelper.placement.solve.partition import Load, best_cut
 from pipehelper.schedules import Costs, Schedule, auto, build, forward_only, simulate
 from pipehelper.schedules.schedule import stages_by_device
 

@@ -9,8 +9,8 @@ from itertools import chain, pairwise, takewhile
 
 from torch import Tensor, nn
 
-from pipehelper.placement.layers import children, companions, is_called, qualify, within
-from pipehelper.placement.order import Path, in_order_of_use, mentions
+from pipehelper.placement.discover.layers import children, companions, is_called, qualify, within
+from pipehelper.placement.discover.order import Path, in_order_of_use, mentions
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper._torch import swap_contents
-from pipehelper.placement.dispatched import is_derived
-from pipehelper.placement.materialise import initialise
-from pipehelper.placement.parts import tensors_of
+from pipehelper.placement.apply.dispatched import is_derived
+from pipehelper.placement.apply.materialise import initialise
+from pipehelper.placement.discover.parts import tensors_of
 from pipehelper.placement.plan import Plan
 
 Move = Callable[[Tensor, torch.device], Tensor]

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from pipehelper._torch import fake_tensor_mode, quiet_fake_tensors
 from pipehelper.batch import map_tensors
-from pipehelper.placement.costs import Cost
-from pipehelper.placement.meter import Meter, dense_tensors
-from pipehelper.placement.parts import Part
+from pipehelper.placement.cost.costs import Cost
+from pipehelper.placement.cost.meter import Meter, dense_tensors
+from pipehelper.placement.discover.parts import Part
 
 ComputeLoss = Callable[[Any, Any], Any]
 

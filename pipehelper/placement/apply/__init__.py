@@ -1,0 +1,1 @@
+"""Put a model's tensors where its plan says."""

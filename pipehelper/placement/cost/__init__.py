@@ -1,0 +1,1 @@
+"""Estimate or measure the work and the memory of each part of a model."""

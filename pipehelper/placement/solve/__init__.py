@@ -1,0 +1,1 @@
+"""Choose where to cut a model into stages, or say why no cut fits."""
