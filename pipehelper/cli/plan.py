@@ -22,6 +22,7 @@ from pipehelper.placement import Plan, make_plan
 from pipehelper.placement.memory import OPTIMIZERS
 from pipehelper.placement.sizes import parse_size
 from pipehelper.placement.solve.refusal import DoesNotFit
+from pipehelper.schedules.traits import traits
 
 _LENGTH = 1024
 _MOST_TOKENS = 2**26  # in a step; the example's token ids are real
@@ -149,7 +150,7 @@ def _speed(plan: Plan, rows: int, tflops: float | None) -> str:
     placement, chunks, costs = [stage.worker for stage in plan.stages], plan.chunks or 1, plan.costs
     if plan.optimizer == "none":
         schedule = schedules.forward_only(placement, chunks)
-    elif plan.schedule == "auto":
+    elif traits(plan.schedule).is_tuned:
         schedule = schedules.auto(placement, chunks, costs, plan.in_flight[: max(placement) + 1])
     else:
         schedule = schedules.build(plan.schedule, placement, chunks)

@@ -25,6 +25,7 @@ from pipehelper.placement.solve.problem import Bounds, Problem
 from pipehelper.placement.solve.refusal import refusal
 from pipehelper.schedules import layout
 from pipehelper.schedules.schedule import check_count
+from pipehelper.schedules.traits import traits
 
 
 def make_plan(
@@ -191,7 +192,7 @@ def _layout(schedule: str, workers: int, layers: int, balance: Sequence[int] | N
     full = layout(schedule, workers)
     if balance is None:
         return full[:layers]
-    if schedule == "interleaved":
+    if traits(schedule).takes_more_stages:
         full = layout(schedule, workers, -(-len(balance) // workers))
     if len(balance) > len(full):
         raise ValueError(

@@ -15,6 +15,7 @@ from pipehelper.schedules import (
     simulate,
     validate,
 )
+from pipehelper.schedules.traits import traits
 from tests.schedules.recorded import PEERS, RIVAL_OF
 from tests.schedules.steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_way, placements
 
@@ -155,3 +156,11 @@ def test_results_are_cached_whatever_holds_the_placement():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_traits_describe_the_order(name):
+    spans = simulate(build(name, layout(name, 3), 6)).spans
+    assert traits(name).splits_backward == any(span.turn.kind == "W" for span in spans)
+    assert traits(name).is_serial == all(a.end <= b.start for a, b in itertools.pairwise(spans))
+    assert traits("auto").is_tuned and not traits(name).is_tuned

@@ -16,6 +16,7 @@ from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
 from pipehelper.placement.solve.partition import Load, best_cut
 from pipehelper.schedules import Costs, Schedule, auto, build, forward_only, simulate
 from pipehelper.schedules.schedule import stages_by_device
+from pipehelper.schedules.traits import traits
 
 Bounds = Sequence[int]  # the index of each stage's first part, and then the number of parts
 
@@ -59,7 +60,7 @@ class Problem:
         paid = []
         for part, cost in zip(self.parts, self.costs, strict=True):
             recomputed = part.name in self.recomputed
-            if self.schedule == "auto":
+            if traits(self.schedule).is_tuned:
                 cost = replace(cost, deferred=0 if recomputed or everywhere else cost.deferred - cost.slight)
             paid.append(cost.paid(recomputed))
         return paid
@@ -86,7 +87,7 @@ class Problem:
             return [[] for _ in workers]
         if not self._holds_activations:  # what stays in inference is the output, and that of every chunk
             return [self._holding(worker, self.chunks) for worker in workers]
-        if self.schedule == "auto":
+        if traits(self.schedule).is_tuned:
             return [self._holding(worker, self._fewest_in_flight(worker)) for worker in workers]
         return self._moments_of(build(self.schedule, tuple(self.layout), self.chunks))
 
@@ -243,7 +244,7 @@ class Problem:
         order it then learns will fit; the peak is that of the order with which it starts.
         """
         most = max(self.layout) + 1
-        if self.schedule != "auto" or not self._holds_activations:
+        if not traits(self.schedule).is_tuned or not self._holds_activations:
             return [most] * len(self.limits), self._footprints(self.cut, self._moments)
         counts = []
         for worker, limit in enumerate(self.limits):
