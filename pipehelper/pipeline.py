@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -63,7 +62,8 @@ class Pipeline:
             cutting, without the memory for them.
         compute_loss: How to run a chunk of `example`. By default the model is called with it.
         in_flight: For `"auto"`, how many chunks' activations a device may hold: one number, or one for each
-            device. By default as many as under 1F1B, which is the number of devices.
+            device. The plan leaves room for them. By default the number of devices, or fewer where memory is
+            short.
         timeout: Raise `TimeoutError`, saying who holds and who awaits each device, if no turn ends for this
             many seconds.
 
@@ -106,8 +106,8 @@ class Pipeline:
             optimizer=optimizer,
             example=example,
             compute_loss=compute_loss,
+            in_flight=in_flight,
         )
-        plan = _limit_in_flight(plan, in_flight)
         if process_group is not None:
             check_group(process_group)
         links = open_links(plan)
@@ -252,19 +252,3 @@ def _refuse_wrappers(model: nn.Module) -> None:
         raise wrappers.refusal(model)
     if _torch.is_compiled_module(model):
         raise ValueError(f"{COMPILE_THE_LAYERS} Then pass the model itself.")
-
-
-def _limit_in_flight(plan: Plan, in_flight: int | Sequence[int] | None) -> Plan:
-    if in_flight is None:
-        return plan
-    if plan.schedule != "auto":
-        raise ValueError(
-            f'in_flight limits the "auto" schedule; {plan.schedule!r} has a fixed order. Drop one.'
-        )
-    limits = list(in_flight) if isinstance(in_flight, Iterable) else [in_flight] * len(plan.devices)
-    if len(limits) != len(plan.devices) or not all(type(limit) is int and limit > 0 for limit in limits):
-        raise ValueError(
-            f"in_flight must be a positive whole number, or {len(plan.devices)} of them, one for each "
-            f"device, not {in_flight!r}."
-        )
-    return dataclasses.replace(plan, in_flight=tuple(limits))

@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--length", type=count_up_to(2**20), metavar="TOKENS", help=f"of a row (default: up to {_LENGTH})")
     add("--chunks", type=count_up_to(4096), metavar="N", help="in a step (default: one per row)")
     add("--schedule", choices=("auto", *schedules.NAMES), default="auto")
+    add("--in-flight", type=each(count_up_to(4096)), metavar="N", help="chunks a device may hold under auto")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="(default: the configuration's)")
     add("--optimizer", choices=tuple(OPTIMIZERS), help="none is inference (default: adam, else none)")
     add("--recompute", action="store_true", help="run every layer again in the backward pass")
@@ -50,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Print the plan. The status is 1 if the model does not fit."""
     memory = args.memory[0] if args.memory and len(args.memory) == 1 else args.memory
+    in_flight = args.in_flight[0] if args.in_flight and len(args.in_flight) == 1 else args.in_flight
     listed = args.speeds or (memory if isinstance(memory, list) else ())
     count = args.devices or len(listed) or torch.accelerator.device_count() or 2
     model = _build(args)
@@ -71,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
                     speeds=args.speeds,
                     optimizer=optimizer,
                     example=example if optimizer != "none" else _without_loss(model, example),
+                    in_flight=in_flight,
                 )
         except DoesNotFit as error:
             plan, fits = error.plan, False
@@ -175,7 +178,9 @@ def _numbered(plan: Plan) -> Plan:
 
 
 def _as_flags(message: str) -> str:
-    return re.sub(r"\b(\w+)=(?:True|'?([\w-]+)'?)", lambda m: f"--{m[1]} {m[2] or ''}".strip(), message)
+    message = re.sub(r"=\[([\d, ]+)\]", lambda m: f" {m[1].replace(' ', '')}", message)
+    message = re.sub(r"\b(\w+)=(?:True|'?([\w-]+)'?)", lambda m: f"--{m[1]} {m[2] or ''}".strip(), message)
+    return re.sub(r"(--)?in_flight", "--in-flight", message)
 
 
 def _paragraph(text: str) -> str:

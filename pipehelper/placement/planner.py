@@ -42,6 +42,7 @@ def make_plan(
     optimizer: str | None = None,
     example: Any = None,
     compute_loss: ComputeLoss | None = None,
+    in_flight: int | Sequence[int] | None = None,
 ) -> Plan:
     """Choose the cut with the smallest slowest stage that fits. Neither the model nor a device is changed.
 
@@ -61,6 +62,8 @@ def make_plan(
         example: A batch as large as the largest to come. Its work and activations are measured, without the
             memory for them. Otherwise the work is guessed from the weights, and activations are not counted.
         compute_loss: How to run a chunk of the example. By default the model is called with it.
+        in_flight: For "auto", how many chunks' activations a worker may hold: one number for all, or one
+            each. By default the number of workers, or as few as under 1F1B where memory is short.
 
     Raises:
         ValueError: An argument is wrong, or the model does not fit.
@@ -84,6 +87,7 @@ def make_plan(
         workers = _keep_devices(model, None if devices is None else workers, counts)
     limits = resolve_limits(memory, workers, held)
     rates = resolve_speeds(speeds, len(workers))
+    most_held = None if in_flight is None else _check_in_flight(in_flight, schedule, len(workers))
     parts = find_parts(model, find_layers(model, layers, stages, sum(counts) if counts else None))
 
     appraiser = Appraiser(model, parts, example, compute_loss, workers[0])
@@ -104,7 +108,9 @@ def make_plan(
     else:
         fixed = None if counts is None else _cut_at(parts, counts)
         order = _layout(schedule, len(workers), len(_layers(parts)), counts)
-    wish = Problem(parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed)
+    wish = Problem(
+        parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed, most_held
+    )
     problem = _first_that_fits(wish, optimizers, appraiser, may_cut_finer=chunks is None)
     chunks = chunks or (problem.chunks if appraiser.measures else None)
     plan = _write_up(problem, workers, chunks, appraiser.measures, dispatched)
@@ -169,6 +175,18 @@ def _check_balance(balance: Sequence[int]) -> list[int]:
     if isinstance(balance, str | bytes) or not isinstance(balance, Iterable):
         raise ValueError(f"balance must list the layers of each stage, as in [3, 5], not {balance!r}.")
     return [check_count("each entry of balance", count, low=0) for count in balance]
+
+
+def _check_in_flight(in_flight: int | Sequence[int], schedule: str, workers: int) -> tuple[int, ...]:
+    if not traits(schedule).is_tuned:
+        raise ValueError(f'in_flight limits the "auto" schedule; {schedule!r} has a fixed order. Drop one.')
+    counts = tuple(in_flight) if isinstance(in_flight, Iterable) else (in_flight,) * workers
+    if len(counts) != workers or not all(type(count) is int and count > 0 for count in counts):
+        raise ValueError(
+            f"in_flight must be a positive whole number, or {workers} of them, one for each device, "
+            f"not {in_flight!r}."
+        )
+    return counts
 
 
 def _cut_at(parts: Sequence[Part], balance: list[int]) -> Bounds:

@@ -58,6 +58,13 @@ def test_it_says_what_does_not_fit_and_what_does(ask):
     assert status == 0 and "It fits for training" in text
 
 
+def test_in_flight_counts_towards_the_memory(ask):
+    step = ["--devices", "2", "--memory", "48GiB", "--optimizer", "sgd", "--batch", "64"]
+    assert ask(*step, "--in-flight", "2")[0] == 0
+    status, text = ask(*step, "--in-flight", "64,60")
+    assert status == 1 and re.search(r"and --in-flight 64,60: .* would help: .*--in-flight \d", text)
+
+
 def test_the_device_map_is_json_for_from_pretrained(ask):
     status, text = ask("--memory", "4GiB,24GiB", "--optimizer", "none", "--device-map")
     device_map = json.loads(text)

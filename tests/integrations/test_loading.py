@@ -86,6 +86,8 @@ def test_refusals_come_before_the_weights_are_read(tmp_path):
         load(tmp_path, ["cpu"] * 2, memory="10KiB")
     with pytest.raises(ValueError, match="has 4 layers"):
         load(tmp_path, ["cpu"] * 2, balance=[1, 1])
+    with pytest.raises(ValueError, match="in_flight must be"):
+        load(tmp_path, ["cpu"] * 2, in_flight=0)
     with pytest.raises(ValueError, match="not device_map"):
         load(tmp_path, device_map="auto")
     with pytest.raises(OSError, match=r"model\.safetensors"):

@@ -66,6 +66,16 @@ def test_a_plain_models_peaks_are_within_15_percent(accelerators, virtual, rows)
     assert [need.peak for need in plan.memory] == pytest.approx(peaks, rel=0.15)
 
 
+@pytest.mark.parametrize("in_flight", [1, 2, 6])
+def test_the_peaks_follow_in_flight(accelerators, virtual, in_flight):
+    """The prediction is for the fullest order within the limit, so a real step may stay below it."""
+    batch = torch.randn(3072, 192)
+    plan, peaks = measured_peaks(accelerators, lambda: stack(8, 192), batch, squared, in_flight=in_flight)
+    assert all(peak <= 1.15 * need.peak for need, peak in zip(plan.memory, peaks, strict=True))
+    if in_flight <= len(accelerators):  # a step over equal stages has no use for more
+        assert plan.memory[0].peak == pytest.approx(peaks[0], rel=0.25)
+
+
 def test_a_plan_runs_where_the_even_cut_would_not(accelerators, virtual):
     devices, batch = accelerators[:2], torch.randn(48, 128)
     gc.collect()

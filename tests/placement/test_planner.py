@@ -142,6 +142,50 @@ def test_fewer_chunks_are_in_flight_where_memory_is_short():
     assert plan.memory[3].peak <= plan.limits[3]
 
 
+def holding(in_flight, devices=FOUR, layers=4, **options):
+    """A plan in which activations outweigh all else."""
+    step = dict(example=torch.zeros(2048, 8), compute_loss=squared, chunks=8, optimizer="sgd")
+    return make_plan(stack(layers), devices, in_flight=in_flight, **step, **options)
+
+
+def test_the_predicted_peak_follows_in_flight():
+    plans = [holding(count) for count in (1, 2, 4, 7)]
+    assert [plan.in_flight for plan in plans] == [(count,) * 4 for count in (1, 2, 4, 7)]
+    assert all(a.memory[0].peak < b.memory[0].peak for a, b in itertools.pairwise(plans))
+
+
+def test_a_small_in_flight_fits_where_the_default_is_refused():
+    memory = 0.8 * holding(None).memory[0].peak
+    with pytest.raises(DoesNotFit, match="in_flight=") as refused:
+        holding(None, memory=memory)
+    count = int(re.search(r"in_flight=(\d+)", str(refused.value))[1])
+    assert all(need.peak <= memory for need in holding(count, memory=memory).memory)
+
+
+@pytest.mark.parametrize("in_flight", [8, 1000, [4, 4, 4, 8]])
+def test_a_large_in_flight_is_refused_with_the_largest_that_fits(in_flight):
+    memory = 1.2 * holding(None).memory[0].peak
+    with pytest.raises(DoesNotFit, match=re.escape(f"and in_flight={in_flight}:")) as refused:
+        holding(in_flight, memory=memory)
+    assert max(need.peak for need in refused.value.plan.memory) > memory
+    remedies = str(refused.value).partition("would help")[2]
+    assert "the default in_flight" in remedies and "1f1b" not in remedies
+    count = int(re.search(r"in_flight=(\d+)", remedies)[1])
+    holding(count, memory=memory)
+    with pytest.raises(DoesNotFit):
+        holding(count + 1, memory=memory)
+
+
+def test_the_cut_leaves_room_for_in_flight():
+    memory = [holding(None, TWO, 8).memory[0].peak * 1.2, None]
+    assert holding(None, TWO, 8, memory=memory).balance == (4, 4)
+    assert holding([4, 1], TWO, 8, memory=memory).balance[0] < 4
+
+
+def test_a_lone_worker_needs_room_for_one_chunk_only():
+    assert holding(8, ["cpu"], memory=2 * holding(None, ["cpu"]).memory[0].peak).in_flight == (8,)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -166,6 +210,9 @@ def test_fewer_chunks_are_in_flight_where_memory_is_short():
         ({"recompute": 0.5}, "recompute takes"),
         ({"memory": "lots"}, "24GiB"),
         ({"memory": [1, 2, 3]}, "3 values for 2 devices"),
+        ({"in_flight": 0}, "positive whole number"),
+        ({"in_flight": [1, 2, 3]}, "2 of them"),
+        ({"in_flight": 2, "schedule": "1f1b"}, "fixed order"),
         ({"speeds": [1, 0]}, "positive"),
         ({"speeds": [1]}, "1 values for 2 devices"),
         ({"optimizer": torch.optim.Adam}, "Unknown optimizer.*momentum"),

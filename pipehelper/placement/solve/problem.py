@@ -38,6 +38,7 @@ class Problem:
         chunks: In one step.
         optimizer: A key of `OPTIMIZERS`.
         fixed: The cut, if it is not ours to choose.
+        in_flight: The chunks that each worker may hold under the automatic schedule, if the user has said.
     """
 
     parts: Sequence[Part]
@@ -50,6 +51,7 @@ class Problem:
     chunks: int
     optimizer: str
     fixed: Bounds | None = None
+    in_flight: Sequence[int] | None = None
     _lacks: dict[Hashable, float] = field(default_factory=dict, init=False)  # a search asks again and again
 
     @cached_property
@@ -81,14 +83,14 @@ class Problem:
 
     @cached_property
     def _moments(self) -> list[list[Moment]]:
-        """For each worker, when its memory may peak. The automatic schedule can be as frugal as 1F1B."""
+        """For each worker, when its memory may peak."""
         workers = range(len(self.limits))
         if not any(cost.kept or cost.working for cost in self.costs):
             return [[] for _ in workers]
         if not self._holds_activations:  # what stays in inference is the output, and that of every chunk
             return [self._holding(worker, self.chunks) for worker in workers]
         if traits(self.schedule).is_tuned:
-            return [self._holding(worker, self._fewest_in_flight(worker)) for worker in workers]
+            return [self._holding(worker, self.reserved_chunks(worker)) for worker in workers]
         return self._moments_of(build(self.schedule, tuple(self.layout), self.chunks))
 
     def _moments_of(self, schedule: Schedule) -> list[list[Moment]]:
@@ -107,7 +109,10 @@ class Problem:
             for split in (False, True)[: 1 + self._holds_activations]
         ]
 
-    def _fewest_in_flight(self, worker: int) -> int:
+    def reserved_chunks(self, worker: int) -> int:
+        """The chunks that a worker needs room for under the automatic schedule: by default as under 1F1B."""
+        if self.in_flight is not None and len(set(self.layout)) > 1:  # a lone worker runs one chunk at a time
+            return self.in_flight[worker]
         return max(1, max(self.layout) + 1 - worker)
 
     def _spans(self, cut: Bounds, worker: int) -> dict[int, range]:
@@ -240,20 +245,27 @@ class Problem:
     def predict(self) -> tuple[list[int], list[Footprint]]:
         """How many chunks each worker may hold, and its peak.
 
-        The automatic schedule may hold as many as ZB-H1, or as few as 1F1B where memory is short. Whatever
-        order it then learns will fit; the peak is that of the order with which it starts.
+        Whatever order the automatic schedule learns within those counts will fit. Where the user has given
+        the counts, or a worker does not fit, the peak is that of the fullest such order, which is the one
+        that was checked. Otherwise it is that of the order with which the schedule starts.
         """
-        most = max(self.layout) + 1
+        checked = self._footprints(self.cut, self._moments)
+        most, workers = max(self.layout) + 1, range(len(self.limits))
+        if self.in_flight is not None:
+            return list(self.in_flight), checked
         if not traits(self.schedule).is_tuned or not self._holds_activations:
-            return [most] * len(self.limits), self._footprints(self.cut, self._moments)
-        counts = []
-        for worker, limit in enumerate(self.limits):
-            spans, count = self._spans(self.cut, worker), most
-            while (
-                count > self._fewest_in_flight(worker)
-                and self._ledger.footprint(spans, self._holding(worker, count)).peak > limit
-            ):
-                count -= 1
-            counts.append(count)
+            return [most] * len(workers), checked
+        counts = list(map(self._most_that_fit, workers))
         first = auto(tuple(self.layout), self.chunks, Costs.per_device(self.layout), counts[:most])
-        return counts, self._footprints(self.cut, self._moments_of(first))
+        expected = self._footprints(self.cut, self._moments_of(first))
+        return counts, [checked[w] if checked[w].peak > self.limits[w] else expected[w] for w in workers]
+
+    def _most_that_fit(self, worker: int) -> int:
+        """The default for `in_flight`: as many chunks as under ZB-H1, or down to as few as under 1F1B."""
+        spans, count = self._spans(self.cut, worker), max(self.layout) + 1
+        while (
+            count > self.reserved_chunks(worker)
+            and self._ledger.footprint(spans, self._holding(worker, count)).peak > self.limits[worker]
+        ):
+            count -= 1
+        return count

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from pipehelper.placement.plan import Plan
 from pipehelper.placement.sizes import format_size
 from pipehelper.placement.solve.problem import Problem
 from pipehelper.schedules import layout
+from pipehelper.schedules.traits import traits
 
 
 class DoesNotFit(ValueError):
@@ -27,6 +29,9 @@ def refusal(plan: Plan, problem: Problem, appraiser: Appraiser) -> DoesNotFit:
     need, limit = plan.memory[worst], plan.limits[worst]
     shares = ", ".join(f"{name} {format_size(size)}" for name, size in vars(need).items() if size)
     use = "even for inference" if plan.optimizer == "none" else f"for training with {plan.optimizer!r}"
+    if problem.in_flight is not None and plan.measured and plan.optimizer != "none":
+        counts = problem.in_flight
+        use += f" and in_flight={counts[0] if len(set(counts)) == 1 else list(counts)}"
     where = f"device {worst}" if plan.devices[worst].type == "cpu" else plan.devices[worst]
     error = DoesNotFit(
         f"The model does not fit {use}: {where} needs {format_size(need.peak)} ({shares}) and has "
@@ -65,7 +70,13 @@ def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
     options: dict[str, dict[str, Any]] = {}
     if (layers := frozenset(part.name for part in problem.parts if part.is_layer)) != problem.recomputed:
         options["recompute=True"] = {"recomputed": layers}
-    if problem.schedule != "1f1b":
+    if problem.in_flight is not None:  # no other schedule can be suggested, because they all refuse in_flight
+        default = replace(problem, in_flight=None)
+        if any(
+            default.reserved_chunks(worker) < problem.reserved_chunks(worker) for worker in problem.layout
+        ):
+            options["the default in_flight"] = {"in_flight": None}
+    elif problem.schedule != "1f1b":
         line = layout("1f1b", len(problem.limits))[: len(problem.layout)]
         several = {"layout": line, "fixed": None} if len(line) < len(problem.layout) else {}
         options["schedule='1f1b'"] = {"schedule": "1f1b", **several}
@@ -78,7 +89,7 @@ def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
                 return
 
     enough = [name for name, change in options.items() if replace(problem, **change).fits()]
-    if enough := [*enough, *with_more_chunks(problem)]:
+    if enough := [*enough, *with_more_chunks(problem), *_fewer_in_flight(problem)]:
         yield from enough
         return
     frugal = replace(problem, **{field: to for change in options.values() for field, to in change.items()})
@@ -86,6 +97,19 @@ def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
         yield " with ".join(options)
     else:
         yield next((" with ".join([*options, more]) for more in with_more_chunks(frugal)), "shorter rows")
+
+
+def _fewer_in_flight(problem: Problem) -> Iterator[str]:
+    """The largest `in_flight` that fits, if there is one."""
+    if not traits(problem.schedule).is_tuned:
+        return
+    counts = range(1, min(problem.chunks, max(map(problem.reserved_chunks, problem.layout))))
+
+    def is_too_many(count: int) -> bool:
+        return not replace(problem, in_flight=[count] * len(problem.limits)).fits()
+
+    if largest := bisect_left(counts, True, key=is_too_many):
+        yield f"in_flight={largest}"
 
 
 def _enough_devices(plan: Plan, problem: Problem) -> int | None:
@@ -96,7 +120,7 @@ def _enough_devices(plan: Plan, problem: Problem) -> int | None:
 
     def fits(count: int) -> bool:
         wider = replace(problem, layout=range(count), speeds=[1] * count, limits=[limit] * count, fixed=None)
-        return wider.fits()
+        return replace(wider, in_flight=problem.in_flight and [max(problem.in_flight)] * count).fits()
 
     # More stages also mean more chunks in flight, so the most devices need not be the best: count upwards.
     lasting = sum(need.peak - need.activations for need in plan.memory)
