@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,7 +17,7 @@ from pipehelper.calls import generation, inference, training, verification
 from pipehelper.calls.training import ComputeLoss, StepResult
 from pipehelper.calls.verification import Verification
 from pipehelper.placement import Plan, default_chunks, make_plan, most_chunks, place, remove_dispatch_hooks
-from pipehelper.replicas import Replicas, check_group, has_no_rows, wrappers
+from pipehelper.replicas import Replicas, Startup, has_no_rows, wrappers
 from pipehelper.runtime import forwards
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.gates import COMPILE_THE_LAYERS
@@ -68,7 +68,8 @@ class Pipeline:
             many seconds.
 
     Raises:
-        ValueError: An argument is wrong, or the model cannot fit. The model is then left as it was.
+        ValueError: An argument is wrong, the model cannot fit, or the replicas' models differ. The model is
+            then left as it was. If one replica refuses, all do.
     """
 
     def __init__(
@@ -90,33 +91,39 @@ class Pipeline:
         in_flight: int | Sequence[int] | None = None,
         timeout: float | None = None,
     ) -> None:
-        _refuse_wrappers(model)
-        if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
-            raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
-        plan = make_plan(
-            model,
-            devices,
-            schedule=schedule,
-            chunks=chunks,
-            balance=balance,
-            layers=layers,
-            recompute=recompute,
-            memory=memory,
-            speeds=speeds,
-            optimizer=optimizer,
-            example=example,
-            compute_loss=compute_loss,
-            in_flight=in_flight,
-        )
-        if process_group is not None:
-            check_group(process_group)
-        links = open_links(plan)
-        place(model, plan, links.carry)
+        startup = Startup(process_group, devices)
+        with startup.together():
+            _refuse_wrappers(model)
+            if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
+                raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
+            plan = make_plan(
+                model,
+                devices,
+                schedule=schedule,
+                chunks=chunks,
+                balance=balance,
+                layers=layers,
+                recompute=recompute,
+                memory=memory,
+                speeds=speeds,
+                optimizer=optimizer,
+                example=example,
+                compute_loss=compute_loss,
+                in_flight=in_flight,
+            )
+            startup.connect(plan)
+            links = open_links(plan)
+        startup.check_alike(model)
+        # Placing can still fail on one replica, for lack of memory or of an initialiser. Then all undo it.
+        with ExitStack() as undo:
+            with startup.together():
+                place(model, plan, links.carry, undo)
+            undo.pop_all()
         if plan.dispatched:
             forwards.remove_all(model)
             remove_dispatch_hooks(model)
         self._engine = Engine(model, plan, links, timeout)
-        self._replicas = None if process_group is None else Replicas(model, plan, process_group)
+        self._replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
         if self._replicas is not None:
             self._engine.replica = self._replicas.rank
         wrappers.guard(self, model)

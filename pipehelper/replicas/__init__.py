@@ -1,6 +1,6 @@
 """Several pipelines that train one model, each on its own part of the batch. Private."""
 
-from pipehelper.replicas.channel import check_group
 from pipehelper.replicas.replicas import Replicas, has_no_rows
+from pipehelper.replicas.startup import Startup
 
-__all__ = ["Replicas", "check_group", "has_no_rows"]
+__all__ = ["Replicas", "Startup", "has_no_rows"]

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,9 +28,6 @@ from pipehelper.replicas.buckets import Layout
 from pipehelper.replicas.buffers import Buffers
 from pipehelper.replicas.channel import Channel, digest, first_to_differ
 from pipehelper.replicas.reduction import Parts, Reduction
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 class _Call(NamedTuple):
@@ -62,20 +59,19 @@ def has_no_rows(batch: Any, main_input: str | None) -> bool:
 
 
 class Replicas:
-    """One replica's side. Constructing it gives all replicas the weights of the first."""
+    """One replica's side. Constructing it gives all replicas the weights of the first.
 
-    def __init__(self, model: nn.Module, plan: Plan, group: ProcessGroup) -> None:
-        self._model, self._plan = model, plan
-        self._channel = channel = Channel(group, [stage.device for stage in plan.stages])
+    The caller must have compared the replicas' tensors with `Channel.check_alike` before placing the model,
+    because a refusal from here would come too late to leave the model as it was.
+    """
+
+    def __init__(self, model: nn.Module, plan: Plan, channel: Channel) -> None:
+        self._model, self._plan, self._channel = model, plan, channel
         self.rank, self.size = channel.rank, channel.size
-        tensors = [
-            (name, tensor)
-            for name, tensor in (*model.named_parameters(), *model.named_buffers())
-            if not tensor.is_meta  # those of another rank's stage
-        ]
-        channel.check_alike(tensors)
+        # Under `Stages`, the tensors of other ranks' stages are on the meta device.
+        tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta]
         # Quantised tensors keep their values elsewhere, and come from one file anyway.
-        plain = [t for _, t in tensors if type(t.data) is Tensor and t.layout is torch.strided]
+        plain = [t for t in tensors if type(t.data) is Tensor and t.layout is torch.strided]
         channel.broadcast(plain, source=0)
         self._buffers = Buffers(model)
         self._layout: Layout | None = None

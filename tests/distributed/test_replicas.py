@@ -423,6 +423,53 @@ def test_different_models_and_false_groups_are_refused(group):
             replicate(mlp(2), false)
 
 
+def assert_refused_and_untouched(model, group, error, message, **options):
+    def state():
+        tensors = [*model.parameters(), *model.buffers()]
+        values = [(id(t), t.device, None if t.is_meta else t.tolist()) for t in tensors]
+        return values, [sorted(vars(module)) for module in model.modules()], torch.get_rng_state().tolist()
+
+    before = state()
+    with pytest.raises(error, match=message):
+        Pipeline(model, **{"devices": ["vdev:0", "vdev:1"], "process_group": group, **options})
+    assert state() == before
+
+
+@pytest.mark.usefixtures("virtual")
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+@on_ranks(2)
+def test_a_refusal_on_any_replica_leaves_every_model_as_it_was(group, built_on):
+    rank = group.rank()
+    with torch.device(built_on):
+        longer, wider, model = mlp(2 + rank), mlp(2, 8 + rank), mlp(2)
+    assert_refused_and_untouched(longer, group, ValueError, "but 6 on rank 1")
+    assert_refused_and_untouched(wider, group, ValueError, "shape or dtype")
+    for options, message in [
+        ({"memory": 8}, "does not fit"),
+        ({"devices": ["vdev:99"]}, "not available"),
+        ({"timeout": -1}, "timeout"),
+    ]:
+        own = options if rank else {}
+        assert_refused_and_untouched(model, group, ValueError, message if rank else "on rank 1", **own)
+    pipe = Pipeline(model, CPUS, process_group=group)  # the ranks are still in step
+    assert_identical(pipe.model.parameters(), group)
+
+
+@pytest.mark.usefixtures("virtual")
+@on_ranks(2)
+def test_a_replica_that_cannot_place_its_model_makes_all_undo_theirs(group):
+    rank = group.rank()
+    with torch.device("meta" if rank else "cpu"):
+        model = mlp(2)
+        model[1].register_buffer("scale", torch.ones(1))  # no initialiser sets it
+    assert_refused_and_untouched(model, group, ValueError, "Nothing gives values" if rank else "on rank 1")
+    with torch.device("meta"):
+        model = mlp(2)
+    with vdev.fail_allocation(0, after=1) if rank else nullcontext():
+        error, message = (torch.OutOfMemoryError, None) if rank else (RuntimeError, "on rank 1")
+        assert_refused_and_untouched(model, group, error, message, devices=["vdev:0"])
+
+
 def test_a_group_needs_torch_distributed():
     with pytest.raises(ValueError, match="torchrun"):
         Pipeline(mlp(), CPUS, process_group=True)

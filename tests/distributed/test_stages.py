@@ -288,6 +288,13 @@ def test_replicas_of_stages(group):
     with pytest.raises(ValueError, match="only this rank in common"):
         split(mlp(4), pairs(), squared_error, group, replica_group=across)
 
+    model = mlp(2)
+    if replica:
+        model[1][0].bias = None  # only the second stages differ, and yet the first must not go on alone
+    with pytest.raises(ValueError, match="same model on every rank" if stage else "on rank 1"):
+        Stages(model, pairs(), squared_error, device="cpu", process_group=along, replica_group=across)
+    assert not any(parameter.is_meta for parameter in model.parameters())
+
 
 class Reverse(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())

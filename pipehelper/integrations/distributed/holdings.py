@@ -33,6 +33,10 @@ class Holdings:
         self._holders = {t: sorted(users.get(t) or [planned.get(t, 0)]) for _, t in tensors_of(model)}
         self._own = [tensor for tensor, ranks in self._holders.items() if channel.rank in ranks]
 
+    def named_own(self) -> list[tuple[str, Tensor]]:
+        """The tensors that this rank holds, or will hold after `keep_own`."""
+        return [(self._names[tensor], tensor) for tensor in self._own]
+
     @torch.no_grad()
     def keep_own(self, device: torch.device) -> None:
         """Move this rank's tensors to `device` and the rest to the meta device, keeping objects and ties."""

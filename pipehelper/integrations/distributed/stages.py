@@ -23,7 +23,7 @@ from pipehelper.integrations.distributed.programs import Programs
 from pipehelper.placement import Plan, make_plan, resolve_devices
 from pipehelper.placement.discover.parts import tensors_of
 from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
-from pipehelper.replicas import Replicas, has_no_rows
+from pipehelper.replicas import Replicas, Startup, has_no_rows
 from pipehelper.replicas.channel import Channel, as_bytes, check_group, digest, first_to_differ
 from pipehelper.runtime.notices import Notices
 from pipehelper.schedules.named import check_name
@@ -126,10 +126,9 @@ class Stages:
         self._notices = Notices(model)
         (program,) = self._programs.for_chunks(self._cut(example).chunks[:1])
         self._holdings = Holdings(model, plan, program.users, channel)
+        peers = None if replica_group is None else self._compare_replicas(replica_group)
         self._holdings.keep_own(self.device)
-        self._replicas: Replicas | None = None
-        if replica_group is not None:
-            self._replicas = Replicas(model, _relabelled(plan, self.device), replica_group)
+        self._replicas = None if peers is None else Replicas(model, _relabelled(plan, self.device), peers)
         self._programs.accept_changes()
 
     def forward_backward(
@@ -204,6 +203,13 @@ class Stages:
 
     def __repr__(self) -> str:
         return f"Stage {self._channel.rank} of {type(self.model).__name__}: {self.plan}"
+
+    def _compare_replicas(self, replica_group: dist.ProcessGroup) -> Channel:
+        """Return a channel to this stage's replicas. If those of any stage differ, every stage raises."""
+        with Startup(self._channel.group, [self.device]).together():
+            peers = Channel(replica_group, [self.device])
+            peers.check_alike(self._holdings.named_own())
+        return peers
 
     def _run(
         self, runs: dict[Program, list[int]], pieces: Cut, factors: Tensor | None, losses: Tensor

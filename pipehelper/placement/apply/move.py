@@ -17,7 +17,9 @@ from pipehelper.placement.plan import Plan
 Move = Callable[[Tensor, torch.device], Tensor]
 
 
-def place(model: nn.Module, plan: Plan, move: Move | None = None) -> None:
+def place(
+    model: nn.Module, plan: Plan, move: Move | None = None, later_undo: ExitStack | None = None
+) -> None:
     """Put every parameter, buffer and gradient on its stage's device, keeping the objects and their ties.
 
     A tied weight lives with the first stage that uses it. A model on the meta device gets memory and initial
@@ -27,6 +29,7 @@ def place(model: nn.Module, plan: Plan, move: Move | None = None) -> None:
         model: The model that the plan was made for.
         plan: Where things go.
         move: Copies a tensor to a device; by default `Tensor.to`.
+        later_undo: Receives the steps that put the model back, for a caller that may still fail afterwards.
     """
     blank = [tensor for _, tensor in tensors_of(model) if tensor.is_meta]
     with ExitStack() as undo, torch.no_grad():
@@ -37,7 +40,9 @@ def place(model: nn.Module, plan: Plan, move: Move | None = None) -> None:
                 _relocate(tensor, device, move or _to, undo)
         if blank:
             initialise(model, blank, undo)
-        undo.pop_all()
+        steps = undo.pop_all()
+    if later_undo is not None:
+        later_undo.push(steps)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants them in one block
