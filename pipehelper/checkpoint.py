@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import copy
-import glob
 import io
 import os
 import pickle
 import random
-import shutil
-import time
-import uuid
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pipehelper._text import replacing
 from pipehelper.batch import map_tensors
 from pipehelper.placement.devices import accelerators
 
 _HEADER = "pipehelper"
 _VERSION = 1
-_ABANDONED_AFTER_SECONDS = 3600
 
 
 def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
@@ -41,6 +37,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
 
     Raises:
         TypeError: A value could not be loaded again without running code from the file.
+        OSError: The file cannot be written, as on a full disk. An earlier one is then still whole.
     """
     if _HEADER in objects:
         raise ValueError(f"The name {_HEADER!r} is taken by the checkpoint's own header. Choose another.")
@@ -55,7 +52,8 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
         "objects": {name: _signature(item) for name, item in stateful.items()},
         "generators": _generator_states(),
     }
-    with _replacing(target) as partial:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) as partial:
         try:
             _write(contents, partial)
             torch.load(partial, map_location="cpu", weights_only=True, mmap=True)
@@ -223,30 +221,6 @@ def _write(contents: dict[str, Any], path: Path) -> None:
             os.fsync(file.fileno())
     finally:
         torch.serialization.set_crc32_options(checksums)
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """Yield a new name beside `target`, which takes its place in one step if the block succeeds."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 32}.partial"):
-        with suppress(OSError):  # a recent one may belong to another process that is still writing
-            if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                leftover.unlink()
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        with suppress(OSError):
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
-    with suppress(OSError):  # makes the rename survive a power cut, where the system allows it
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def _read(path: Path) -> dict[str, Any]:

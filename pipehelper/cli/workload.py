@@ -6,6 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
+from pipehelper._text import write_text
 from pipehelper.cli.arguments import count, index
 from pipehelper.cli.schedule import check_step
 from pipehelper.schedules import NAMES, Costs, Event, auto, build, layout
@@ -104,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
         }
         text = json.dumps({**about, "ranks": listed}).replace('{"type"', '\n{"type"')  # one event a line
     if args.output:
-        args.output.write_text(text + "\n", encoding="utf-8")
+        write_text(args.output, text + "\n")
     else:
         print(text)
     return 0

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from pipehelper._text import write_text
 from pipehelper.schedules import chart, picture, trace
 from pipehelper.schedules.notation import SECONDS, duration
 from pipehelper.schedules.schedule import MAX_STAGES, F, Turn, check_count
@@ -112,6 +113,7 @@ class Timeline:
 
         Raises:
             ValueError: The path has another suffix.
+            OSError: The file cannot be written. An earlier one is then still whole.
         """
         path = Path(path)
         render = {".svg": picture.svg, ".json": trace.chrome_trace}.get(path.suffix.lower())
@@ -119,7 +121,7 @@ class Timeline:
             raise ValueError(
                 f"Cannot write {str(path)!r}: end it in .svg for a picture or .json for a trace."
             )
-        path.write_text(render(self), encoding="utf-8")
+        write_text(path, render(self))
 
     def __str__(self) -> str:
         return chart.draw(self)

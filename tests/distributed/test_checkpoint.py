@@ -1,7 +1,9 @@
+import errno
 import os
 import pathlib
 import signal
 import time
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from tests.distributed.ranks import Ranks, on_ranks
 from tests.distributed.test_replicas import share
 from tests.distributed.test_stages import own
 from tests.support import LanguageModel, language_loss, mlp, tokens
+from tests.test_failed_writes import files_limited_to
 
 TIMEOUT = 8
 
@@ -138,6 +141,19 @@ def test_a_save_that_fails_does_so_on_every_rank(group, tmp_path):
         save(tmp_path / "last", model=stages, hook=lambda: None)
     with pytest.raises(ValueError, match="pass its Stages"):
         save(tmp_path / "last", model=stages.model)
+
+
+@pytest.mark.parametrize(("full_rank", "room"), [(0, 100), (0, 50_000), (1, 50_000)])
+@on_ranks(2)
+def test_a_failed_write_raises_its_oserror_on_every_rank(group, tmp_path, full_rank, room):
+    stages, path = in_stages(start(width=128)[0], group), tmp_path / "last"
+    save(path, model=stages, step=1)
+    limit = files_limited_to(room) if group.rank() == full_rank else nullcontext()
+    with limit, pytest.raises(OSError, match="earlier checkpoint is whole") as caught:
+        save(path, model=stages, step=2)
+    assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(path))
+    assert load(path, model=stages) == {"step": 1}
+    save(path, model=stages, step=3)
 
 
 @pytest.mark.parametrize("moment", ["writing", "renaming"])

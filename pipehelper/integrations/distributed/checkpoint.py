@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pipehelper._text import write_errors
 from pipehelper.checkpoint import load_checkpoint, save_checkpoint
 from pipehelper.integrations.distributed.stages import Stages
 from pipehelper.pipeline import Pipeline
@@ -45,9 +46,8 @@ def save(
 
     Raises:
         FileExistsError: The path holds something else than a checkpoint.
+        OSError: Some rank cannot write, as on a full disk. All ranks raise it.
     """
-    from torch.distributed import checkpoint as dcp
-
     module, channel = _unwrap(model)
     target = Path(path).resolve()
     partial, previous = _beside(target, "partial"), _beside(target, "previous")
@@ -78,13 +78,16 @@ def save(
         shutil.rmtree(previous, ignore_errors=True)
 
     is_first = channel is None or channel.rank == 0
-    _together(channel, prepare if is_first else None)
-    _together(channel, check_shared)
-    # Copying ahead waits for the current device alone, and would write garbage for the others.
-    writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
-    with _as_one_process():
-        dcp.save(state, storage_writer=writer, process_group=channel and channel.group, no_dist=not channel)
-    _together(channel, commit if is_first else None)
+    with write_errors(target, earlier="checkpoint" if target.exists() or previous.exists() else None):
+        _together(channel, prepare if is_first else None)
+        _together(channel, check_shared)
+        try:
+            _write_tensors(state, partial, channel)
+        except OSError:
+            if is_first:  # what was written is of no use, and may be what has filled the disk
+                shutil.rmtree(partial, ignore_errors=True)
+            raise
+        _together(channel, commit if is_first else None)
 
 
 def load(
@@ -178,17 +181,46 @@ def _parameter_names(module: nn.Module, optimizer: Any) -> dict[Tensor, str]:
     return names
 
 
+def _write_tensors(state: dict[str, Any], folder: Path, channel: Channel | None) -> None:
+    """Write this rank's part. If the system refuses a write on any rank, all raise that `OSError`."""
+    from torch.distributed import checkpoint as dcp
+
+    class Writer(dcp.FileSystemWriter):
+        def write_data(self, *args: Any, **kwargs: Any) -> Any:
+            # An error is pickled on its way to the other ranks, which loses the OSError behind torch's own.
+            with write_errors(folder, earlier=None):
+                return super().write_data(*args, **kwargs)
+
+    # Copying ahead waits for the current device alone, and would write garbage for the others.
+    writer = Writer(folder, per_thread_copy_ahead=0)
+    try:
+        with _as_one_process():
+            dcp.save(
+                state, storage_writer=writer, process_group=channel and channel.group, no_dist=not channel
+            )
+    except dcp.CheckpointException as failure:
+        for error, _ in failure.failures.values():
+            if isinstance(error, OSError):
+                raise error from None
+        raise
+
+
 def _together(channel: Channel | None, action: Callable[[], None] | None) -> None:
     """Wait until every rank has done its `action`. If one raises, all do."""
-    failed = True
+    failed, code = True, 0
     try:
         if action is not None:
             action()
         failed = False
+    except OSError as error:
+        code = error.errno or 0
+        raise
     finally:
-        culprit = -1 if channel is None else channel.most([channel.rank if failed else -1])[0]
-    if culprit >= 0:
-        raise RuntimeError(f"Saving failed on rank {culprit}, whose own error says why.")
+        rank, code = (-1, 0) if channel is None else channel.most([channel.rank if failed else -1, code])
+    if code:
+        raise OSError(code, os.strerror(code))
+    if rank >= 0:
+        raise RuntimeError(f"Saving failed on rank {rank}, whose own error says why.")
 
 
 @contextmanager
