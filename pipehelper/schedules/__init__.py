@@ -5,7 +5,8 @@ from pipehelper.schedules.named import NAMES, backward_only, build, forward_only
 from pipehelper.schedules.planner import auto
 from pipehelper.schedules.schedule import Kind, Schedule, Turn
 from pipehelper.schedules.simulator import simulate, validate
-from pipehelper.schedules.timeline import Span, Timeline
+from pipehelper.schedules.spans import Span
+from pipehelper.schedules.timeline import Timeline
 from pipehelper.schedules.traffic import Event, workload
 
 __all__ = [

@@ -7,12 +7,9 @@ import math
 import shutil
 import statistics
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from pipehelper.schedules.notation import COLOURS, INKS, WORDS, duration, printable, summary, ticks, visits
-
-if TYPE_CHECKING:
-    from pipehelper.schedules.timeline import Span, Timeline
+from pipehelper.schedules.spans import Drawable, Span
 
 Paint = Callable[[str, str, str], str]
 """Gives text an ink and a background colour."""
@@ -22,7 +19,7 @@ ASCII = str.maketrans(f"{_SHADES}─╵", ".:+*#-|")
 """Translates a drawing for a terminal without Unicode."""
 
 
-def draw(timeline: Timeline, width: int | None = None, paint: Paint | None = None) -> str:
+def draw(timeline: Drawable, width: int | None = None, paint: Paint | None = None) -> str:
     """Return one line of turns per device, an axis, a key and the figures.
 
     Args:
@@ -57,7 +54,7 @@ def draw(timeline: Timeline, width: int | None = None, paint: Paint | None = Non
     )
 
 
-def _columns(timeline: Timeline, room: int) -> tuple[int, bool]:
+def _columns(timeline: Drawable, room: int) -> tuple[int, bool]:
     """Choose the chart's width, and tell whether a typical turn gets a column of its own in it."""
     lengths = [span.end - span.start for span in timeline.spans if span.end > span.start]
     if not lengths:
@@ -96,7 +93,7 @@ def _density(row: Sequence[Span], origin: float, step: float, columns: int) -> s
     return "".join(_SHADES[round(min(share, 1) * (len(_SHADES) - 1))] for share in busy)
 
 
-def _axis(timeline: Timeline, columns: int) -> str:
+def _axis(timeline: Drawable, columns: int) -> str:
     axis = ""
     for time in ticks(timeline.makespan, max(1, columns // 10)):
         column = round(time / timeline.makespan * columns) if time else 0
@@ -106,7 +103,7 @@ def _axis(timeline: Timeline, columns: int) -> str:
     return axis
 
 
-def _key(timeline: Timeline, paint: Paint | None) -> str:
+def _key(timeline: Drawable, paint: Paint | None) -> str:
     used = {span.turn.kind for span in timeline.spans}
     entries = [
         f"{paint(kind, INKS[0], COLOURS[kind][0]) if paint else kind} {word}"

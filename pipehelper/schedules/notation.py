@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pipehelper.schedules.schedule import B, F, I, W
-
-if TYPE_CHECKING:
-    from pipehelper.schedules.timeline import Span, Timeline
+from pipehelper.schedules.spans import Drawable, Span
 
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
 WORDS = {F: "forward", B: "backward", I: "input gradient", W: "weight gradient"}
@@ -44,7 +41,7 @@ def duration(time: float, unit: str) -> str:
     return f"{seconds / SECONDS[fitting]:.4g} {fitting}" if seconds else "0"
 
 
-def summary(timeline: Timeline) -> str:
+def summary(timeline: Drawable) -> str:
     """Give the headline figures."""
     line = f"makespan {duration(timeline.makespan, timeline.unit)}, idle {timeline.bubble:.1%}"
     return f"{line}, peak activations {max(timeline.peak):.3g}" if any(timeline.peak) else line

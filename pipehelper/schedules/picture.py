@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from pipehelper.schedules.notation import COLOURS, INKS, WORDS, duration, printable, summary, ticks, visits
-
-if TYPE_CHECKING:
-    from pipehelper.schedules.timeline import Timeline
+from pipehelper.schedules.spans import Drawable
 
 _WIDTH, _EDGE, _TOP, _ROW, _BAR, _FIGURES = 1000, 20, 54, 32, 26, 100
 _LETTER = 6.6  # about how wide a character of the 12-pixel font is
 _MUTED, _LANE, _GRID = "#6b7280", "#f3f4f6", "#d9dde3"
 
 
-def svg(timeline: Timeline) -> str:
+def svg(timeline: Drawable) -> str:
     """Return the picture: a bar for each turn, with each device's figures beside its row."""
     labels = [_shorten(printable(label)) for label in timeline.labels]
     left = _EDGE + 12 + _LETTER * max(map(len, labels), default=0)
@@ -49,7 +46,7 @@ def svg(timeline: Timeline) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _bars(timeline: Timeline, device: int, left: float, top: float, width: float) -> Iterator[str]:
+def _bars(timeline: Drawable, device: int, left: float, top: float, width: float) -> Iterator[str]:
     visit = visits(timeline.rows[device])
     for (stage, kind, chunk), _, start, end in timeline.rows[device]:
         if end == start:
@@ -64,7 +61,7 @@ def _bars(timeline: Timeline, device: int, left: float, top: float, width: float
         yield f"<g><title>{hint}</title>{bar}</g>"
 
 
-def _key(timeline: Timeline, right: float) -> Iterator[str]:
+def _key(timeline: Drawable, right: float) -> Iterator[str]:
     used = {span.turn.kind for span in timeline.spans}
     entries = [(COLOURS[kind][0], word) for kind, word in WORDS.items() if kind in used]
     if any(len(visits(row)) > 1 for row in timeline.rows):

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from pipehelper.schedules.costs import Costs, StageCosts
 from pipehelper.schedules.schedule import B, F, I, Kind, Schedule, Turn, W, check_size
-from pipehelper.schedules.timeline import Span, Timeline
+from pipehelper.schedules.spans import Span
+from pipehelper.schedules.timeline import Timeline
 
 _FAULTS_SHOWN = 8
 

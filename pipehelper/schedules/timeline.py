@@ -7,21 +7,12 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from pipehelper._text import write_text
 from pipehelper.schedules import chart, picture, trace
 from pipehelper.schedules.notation import SECONDS, duration
 from pipehelper.schedules.schedule import MAX_STAGES, F, Turn, check_count
-
-
-class Span(NamedTuple):
-    """One turn on one device (an index), from `start` to `end`."""
-
-    turn: Turn
-    device: int
-    start: float
-    end: float
+from pipehelper.schedules.spans import Span
 
 
 class Timeline:

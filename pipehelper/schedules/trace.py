@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipehelper.schedules.notation import SECONDS, WORDS, printable
-
-if TYPE_CHECKING:
-    from pipehelper.schedules.timeline import Timeline
+from pipehelper.schedules.spans import Drawable
 
 
-def chrome_trace(timeline: Timeline) -> str:
+def chrome_trace(timeline: Drawable) -> str:
     """Return a trace with one track per device. A time without a unit is written as milliseconds."""
     nanoseconds = SECONDS[timeline.unit or "ms"] * 1e9
     events: list[dict[str, Any]] = [

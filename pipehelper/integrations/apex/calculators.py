@@ -136,7 +136,7 @@ def check_replicas() -> None:
     _check_replicas(_installed())
 
 
-def _check_replicas(calculator: Calculator) -> None:
+def _check_replicas(calculator: BatchSize) -> None:
     if calculator.data_parallel_size != (replicas := parallel_state.get_data_parallel_world_size()):
         raise ValueError(
             f"The calculator's data_parallel_size is {calculator.data_parallel_size}, but the data-parallel "
@@ -145,7 +145,7 @@ def _check_replicas(calculator: Calculator) -> None:
         )
 
 
-def _installed() -> Calculator:
+def _installed() -> BatchSize:
     if state.calculator is None:
         raise RuntimeError("There is no micro-batch calculator. Call setup_microbatch_calculator first.")
     return state.calculator

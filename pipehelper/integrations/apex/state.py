@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import distributed
 
-if TYPE_CHECKING:
-    from pipehelper.integrations.apex.calculators import Calculator
+from pipehelper.batch_size import BatchSize
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Place(NamedTuple):
 
 
 layout: Layout | None = None
-calculator: Calculator | None = None
+calculator: BatchSize | None = None
 place: ContextVar[Place | None] = ContextVar("place", default=None)  # each chunk has a context of its own
 
 
