@@ -13,8 +13,8 @@ from torch import nn
 from pipehelper._numbers import whole_number
 from pipehelper.batch import fixed, map_tensors
 from pipehelper.batch.rows import Source
+from pipehelper.helper.spread import spread_lists
 from pipehelper.placement.devices import accelerators, resolve_devices
-from pipehelper.placement.spread import spread_lists
 
 Chunk = TypeVar("Chunk")
 Model = TypeVar("Model", bound=nn.Module)
