@@ -33,7 +33,7 @@ class Size(NamedTuple):
 
 
 ON_CPU = Size(width=128, length=64, rows=4)
-ON_ACCELERATORS = Size(width=512, length=128, rows=8)  # with less, they would only wait for the host
+ON_ACCELERATORS = Size(width=512, length=128, rows=8)  # smaller work would leave accelerators idle
 STEPS, SAMPLE_TOKENS = 50, 48
 
 _LAYERS_PER_DEVICE, _CHUNKS_PER_DEVICE, _MOST_DEVICES = 2, 4, 16
@@ -133,17 +133,17 @@ def _train(
         yield float(loss)
 
 
-def _show_speed(screen: Screen, pipe: Pipeline, twin: LanguageModel, batch: Mapping[str, Tensor]) -> None:
+def _show_speed(screen: Screen, pipe: Pipeline, unsplit: LanguageModel, batch: Mapping[str, Tensor]) -> None:
     plan = pipe.plan
     if len(plan.devices) == 1:
         screen.say("One device has nothing to overlap with. Name several with --devices.")
         return
-    twin.load_state_dict(pipe.model.state_dict())
+    unsplit.load_state_dict(pipe.model.state_dict())
     with Pipeline(
-        twin, plan.devices, chunks=plan.chunks, balance=plan.balance, schedule="sequential"
+        unsplit, plan.devices, chunks=plan.chunks, balance=plan.balance, schedule="sequential"
     ) as slow:
         _seconds(slow, batch)  # its first step starts threads and learns the model
-        # In turns, so that whatever else the machine is doing slows both alike.
+        # The two alternate, so that whatever else the machine is doing slows both alike.
         pairs = [(_seconds(slow, batch), _seconds(pipe, batch)) for _ in range(_PAIRS)]
     alone, together = map(statistics.median, zip(*pairs, strict=True))
     ratios = [one / other for one, other in pairs]

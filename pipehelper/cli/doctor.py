@@ -42,7 +42,7 @@ _VARIABLES = (
 )
 
 
-class _Problem(Exception):
+class _CheckFailed(Exception):
     """A check ran to its end, and found something wrong."""
 
 
@@ -62,7 +62,7 @@ class _Report:
                 outcome = str(examine())
         except Exception as error:  # one failure must not hide the checks that follow
             self.problems.append(subject)
-            cause = str(error) if isinstance(error, _Problem) else f"{type(error).__name__}: {error}"
+            cause = str(error) if isinstance(error, _CheckFailed) else f"{type(error).__name__}: {error}"
             outcome = " ".join(["FAILED:", *cause.split(), *getattr(error, "__notes__", ())])
         print(outcome, *(f"    warning: {warning.message}" for warning in caught), sep="\n", flush=True)
 
@@ -132,7 +132,7 @@ def _describe(device: torch.device) -> str:
     torch.ones(1, device=device).add_(1).item()  # fails where this build of torch has no kernels for the card
     try:
         free, total = torch.accelerator.get_memory_info(device)
-    except RuntimeError:  # not every backend keeps count
+    except RuntimeError:  # not every backend reports its memory
         return f"{name}, memory unknown"
     return f"{name}, {format_size(free)} free of {format_size(total)}"
 
@@ -142,11 +142,11 @@ def _examine_link(source: torch.device, target: torch.device) -> str:
     if (rate := _bandwidth(link)) is not None:
         return f"ok, {format_size(rate)}/s"
     if CPU in (source, target):
-        raise _Problem("copies arrive corrupted. Do not train on this device.")
+        raise _CheckFailed("copies arrive corrupted. Do not train on this device.")
     link.through_host = True
     if (rate := _bandwidth(link)) is None:
-        raise _Problem("copies arrive corrupted, even through the host.")
-    raise _Problem(
+        raise _CheckFailed("copies arrive corrupted, even through the host.")
+    raise _CheckFailed(
         f"direct copies arrive corrupted; through the host they are intact, at {format_size(rate)}/s. "
         "Disable peer-to-peer access, or check the IOMMU and ACS settings."
     )
@@ -158,7 +158,8 @@ def _bandwidth(link: Link) -> float | None:
         return None
     seconds = []
     for attempt in range(1 + _TIMED_COPIES):
-        # Other values each time, or a copy that did nothing would find the last one's in its memory.
+        # The values change each time. Otherwise a copy that did nothing could pass, by reusing the memory
+        # that holds the previous copy.
         pattern = torch.arange(PAYLOAD_BYTES // 4, dtype=torch.int32) + attempt + 1
         payload = pattern.to(link.source)
         _wait_for(link.source)
@@ -187,5 +188,5 @@ def _examine_step(devices: Sequence[torch.device]) -> str:
         difference = gradient_difference(pipe, unsplit, {"ids": ids, "labels": labels})
     figures = f"largest relative difference {difference:.1e}, limit {TOLERANCE:.0e}"
     if not difference <= TOLERANCE:
-        raise _Problem(f"the gradients differ from the unsplit model's on the CPU ({figures})")
+        raise _CheckFailed(f"the gradients differ from the unsplit model's on the CPU ({figures})")
     return f"ok, the gradients match the unsplit model's on the CPU ({figures})"

@@ -25,7 +25,7 @@ from pipehelper.placement.solve.refusal import DoesNotFit
 from pipehelper.schedules.traits import traits
 
 _LENGTH = 1024
-_MOST_TOKENS = 2**26  # in a step; the example's token ids are real
+_MOST_TOKENS = 2**26  # in a step; unlike the weights, the example's token ids take real memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

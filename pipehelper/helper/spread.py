@@ -48,24 +48,24 @@ def _assign(
     homes: dict[_Part, str] = {}
     loads = dict.fromkeys(devices, 0) | carried
 
-    def settle(part: _Part, device: str) -> None:
+    def assign(part: _Part, device: str) -> None:
         if part not in homes:
             homes.update(dict.fromkeys(groups[part], device))
             loads[device] += _bytes(groups[part])
 
     for part in rest:
         now = next((str(tensor.device) for tensor in _tensors(*part).values()), "cpu")
-        settle(part, now if now != "cpu" and now in devices else devices[0])
+        assign(part, now if now != "cpu" and now in devices else devices[0])
     for spread in lists:
         parts = [_Part(layer, True) for layer in spread]
         if parts:  # callers hand the first layer what they computed on the first device
-            settle(parts[0], devices[0])
+            assign(parts[0], devices[0])
         free = list({id(groups[part]): groups[part] for part in parts if part not in homes}.values())
         shares = [loads[device] / devices.count(device) for device in devices]
         counts = split_evenly([_bytes(group) for group in free], len(devices), shares)
-        dealt = [device for device, count in zip(devices, counts, strict=True) for _ in range(count)]
-        for group, device in zip(free, dealt, strict=True):
-            settle(group[0], device)
+        targets = [device for device, count in zip(devices, counts, strict=True) for _ in range(count)]
+        for group, device in zip(free, targets, strict=True):
+            assign(group[0], device)
         if len(parts) > 1 and len(set(devices)) > 1 and all(groups[p] is groups[parts[0]] for p in parts):
             warn(
                 f"All {len(parts)} layers of a list share weights or a submodule, so they stay on one "

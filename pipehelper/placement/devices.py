@@ -41,7 +41,7 @@ def resolve_devices(devices: Iterable[Device] | None = None) -> tuple[torch.devi
 
 
 def accelerators() -> tuple[torch.device, ...]:
-    """Those that this machine has."""
+    """The accelerators that this machine has."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None:
         return ()
@@ -94,7 +94,7 @@ def _free(device: torch.device) -> float:
     try:
         free, _ = torch.accelerator.get_memory_info(device)
         cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    except RuntimeError:  # not every backend keeps count
+    except RuntimeError:  # not every backend reports its memory
         return math.inf
     return free + cached
 

@@ -20,7 +20,7 @@ class Optimizer(NamedTuple):
 
     gradients: int
     state: int
-    scratch: int  # during its step, when the activations are gone
+    scratch: int  # needed only during the optimizer's step, when the activations are gone
 
 
 # From the most demanding to the least.
@@ -55,8 +55,8 @@ class Footprint:
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
-class Moment(NamedTuple):
-    """A worker in the middle of a turn.
+class PeakCandidate(NamedTuple):
+    """A point in a worker's schedule at which its memory may peak: the middle of one turn.
 
     Attributes:
         stage: The stage at work on a chunk.
@@ -74,7 +74,7 @@ def nbytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-class Ledger:
+class MemoryModel:
     """Sums over the parts, from which any stage's footprint follows quickly."""
 
     def __init__(
@@ -100,11 +100,11 @@ class Ledger:
         self._deferred = [0, *accumulate(cost.deferred for cost in costs)]
         # While a part works, the chunk holds what the parts up to it keep, and nothing of those after it.
         self._tops = [kept + cost.working for kept, cost in zip(self._kept[1:], costs, strict=True)]
-        # In a split backward pass, it also holds what those after it have put off.
+        # In a split backward pass, it also holds what later parts keep for their weight gradients.
         self._split_tops = [top - later for top, later in zip(self._tops, self._deferred[1:], strict=True)]
 
-    def footprint(self, spans: Mapping[int, range], moments: Iterable[Moment]) -> Footprint:
-        """Predict a worker's peak, given the parts of each of its stages and the moments when it may come."""
+    def footprint(self, spans: Mapping[int, range], candidates: Iterable[PeakCandidate]) -> Footprint:
+        """Predict a worker's peak, given the parts of its stages and the points where it may occur."""
 
         def total(sums: Sequence[int]) -> int:
             return sum(_sum(sums, span) for span in spans.values())
@@ -117,7 +117,9 @@ class Ledger:
                 copied_gradients += size * learns
         gradients, state, scratch = self._optimizer
         trainable = total(self._trainable)
-        held = max((self._held(spans, moment) for moment in moments if moment.stage in spans), default=0)
+        held = max(
+            (self._held(spans, candidate) for candidate in candidates if candidate.stage in spans), default=0
+        )
         return Footprint(
             total(self._weights) + copies,
             gradients * (trainable + copied_gradients),
@@ -125,22 +127,23 @@ class Ledger:
             max(held + total(self._casts), scratch * trainable),
         )
 
-    def _held(self, spans: Mapping[int, range], moment: Moment) -> int:
+    def _held(self, spans: Mapping[int, range], candidate: PeakCandidate) -> int:
         held = 0
-        for stage, waiting, deferred in moment.others:
+        for stage, waiting, deferred in candidate.others:
             if (span := spans.get(stage)) is None:
                 continue
             first, last = self._costs[span.start], self._costs[span.stop - 1]
             held += waiting * (_sum(self._kept, span) + first.shared + last.retained)
             held += deferred * _sum(self._deferred, span)
-            # About half of the chunks in later stages are still on their way out, with their caches.
+            # A key-value cache lives until its chunk's forward pass ends. About half of the chunks in later
+            # stages are still in their forward pass, and so keep this stage's part of their cache.
             held += min(2 * waiting + 2, self._stages - stage) * _sum(self._cached, span) // 2
             # An output and the gradient of an input may each wait here until their next device takes them.
             held += sum(
                 self._costs[edge].received for edge in (span.start, span.stop) if edge < len(self._costs)
             )
-        start, stop = spans[moment.stage].start, spans[moment.stage].stop
-        if moment.split:
+        start, stop = spans[candidate.stage].start, spans[candidate.stage].stop
+        if candidate.split:
             top = max(self._split_tops[start:stop]) + self._deferred[stop]
         else:
             top = max(self._tops[start:stop])
@@ -151,27 +154,27 @@ def _sum(running: Sequence[int], span: range) -> int:
     return running[span.stop] - running[span.start]
 
 
-def fullest_moments(order: Iterable[Turn]) -> list[Moment]:
-    """The moments of one worker's turns at which its memory may peak, whatever the stages' sizes."""
+def peak_candidates(order: Iterable[Turn]) -> list[PeakCandidate]:
+    """The points in one worker's turns at which its memory may peak, whatever the stages' sizes."""
     waiting: Counter[int] = Counter()
     deferred: Counter[int] = Counter()
-    moments = set()
+    candidates = set()
     for stage, kind, _ in order:
         waiting[stage] -= kind in (Kind.BACKWARD, Kind.INPUT)
         deferred[stage] -= kind is Kind.WEIGHT
         if kind is not Kind.WEIGHT:
             others = tuple((other, waiting[other], deferred[other]) for other in sorted(waiting))
-            moments.add(Moment(stage, kind is Kind.INPUT, others))
+            candidates.add(PeakCandidate(stage, kind is Kind.INPUT, others))
         waiting[stage] += kind is Kind.FORWARD
         deferred[stage] += kind is Kind.INPUT
-    fullest: list[Moment] = []
-    for moment in sorted(moments, key=lambda moment: moment.others, reverse=True):
-        if not any(_covers(known, moment) for known in fullest):
-            fullest.append(moment)
+    fullest: list[PeakCandidate] = []
+    for candidate in sorted(candidates, key=lambda candidate: candidate.others, reverse=True):
+        if not any(_covers(known, candidate) for known in fullest):
+            fullest.append(candidate)
     return fullest
 
 
-def _covers(one: Moment, other: Moment) -> bool:
+def _covers(one: PeakCandidate, other: PeakCandidate) -> bool:
     pairs = zip(one.others, other.others, strict=False)
     alike = one[:2] == other[:2] and len(one.others) == len(other.others)
     return alike and all(a[0] == b[0] and a[1] >= b[1] and a[2] >= b[2] for a, b in pairs)

@@ -85,7 +85,7 @@ class Plan:
         homes: dict[str, torch.device] = {}
         for stage in self.stages:
             homes |= dict.fromkeys((*stage.tensors, *stage.others, *stage.layers), stage.device)
-            homes |= {name: self.devices[lender] for name, lender in stage.borrowers}
+            homes |= {name: self.devices[owner] for name, owner in stage.borrowers}
         return {name: home.index if home.type == "cuda" else str(home) for name, home in homes.items()}
 
     def __repr__(self) -> str:

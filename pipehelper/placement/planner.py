@@ -1,4 +1,4 @@
-"""Turn a model and a user's wishes into a plan, touching nothing."""
+"""Turn a model and a user's arguments into a plan, touching nothing."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper.placement.apply.dispatched import is_dispatched, read_placement
-from pipehelper.placement.cost.example import Appraiser
+from pipehelper.placement.cost.example import CostEstimator
 from pipehelper.placement.cost.measure import ComputeLoss
 from pipehelper.placement.devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
 from pipehelper.placement.discover.layers import LayerLists, Recompute, choose_recomputed, find_layers, size
@@ -21,7 +21,7 @@ from pipehelper.placement.discover.parts import Part, edges_between, find_parts,
 from pipehelper.placement.memory import OPTIMIZERS, nbytes
 from pipehelper.placement.plan import Plan, Stage, counted
 from pipehelper.placement.solve.chunks import default_chunks
-from pipehelper.placement.solve.problem import Bounds, Problem
+from pipehelper.placement.solve.problem import Bounds, PartitionProblem
 from pipehelper.placement.solve.refusal import refusal
 from pipehelper.schedules import layout
 from pipehelper.schedules.schedule import check_count
@@ -82,7 +82,7 @@ def make_plan(
     for tensor in (*model.parameters(), *model.buffers()):
         held[tensor.device] += nbytes(tensor)
     if dispatched and len(held) == 1 and set(workers) == set(held):
-        dispatched = False  # any cut leaves the weights where they are
+        dispatched = False  # with one device no cut moves a weight, so the cut is free to choose
     elif dispatched:
         workers = _keep_devices(model, None if devices is None else workers, counts)
     limits = resolve_limits(memory, workers, held)
@@ -90,13 +90,13 @@ def make_plan(
     most_held = None if in_flight is None else _check_in_flight(in_flight, schedule, len(workers))
     parts = find_parts(model, find_layers(model, layers, stages, sum(counts) if counts else None))
 
-    appraiser = Appraiser(model, parts, example, compute_loss, workers[0])
+    estimator = CostEstimator(model, parts, example, compute_loss, workers[0])
     optimizers, pieces = [optimizer] if optimizer else list(OPTIMIZERS), 1
-    if appraiser.measures:
+    if estimator.measures:
         busy, mean = workers[: len(_layers(parts))], _layer_parameters(parts)
-        pieces = len(appraiser.cut(chunks or (lambda main: default_chunks(main, busy, mean))))
-    if seen := appraiser.measurement(pieces, training=optimizer != "none"):
-        parts = list(seen.costs)  # in the order in which they really ran
+        pieces = len(estimator.cut(chunks or (lambda main: default_chunks(main, busy, mean))))
+    if seen := estimator.measurement(pieces, training=optimizer != "none"):
+        parts = list(seen.costs)  # the measured order of use replaces the guessed one
         if seen.has_loss and not optimizer:
             optimizers.remove("none")
 
@@ -108,25 +108,25 @@ def make_plan(
     else:
         fixed = None if counts is None else _cut_at(parts, counts)
         order = _layout(schedule, len(workers), len(_layers(parts)), counts)
-    wish = Problem(
+    request = PartitionProblem(
         parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed, most_held
     )
-    problem = _first_that_fits(wish, optimizers, appraiser, may_cut_finer=chunks is None)
-    chunks = chunks or (problem.chunks if appraiser.measures else None)
-    plan = _write_up(problem, workers, chunks, appraiser.measures, dispatched)
+    problem = _first_that_fits(request, optimizers, estimator, may_cut_finer=chunks is None)
+    chunks = chunks or (problem.chunks if estimator.measures else None)
+    plan = _to_plan(problem, workers, chunks, estimator.measures, dispatched)
     if not problem.fits():
-        raise refusal(plan, problem, appraiser)
+        raise refusal(plan, problem, estimator)
     return plan
 
 
 def _first_that_fits(
-    wish: Problem, optimizers: Sequence[str], appraiser: Appraiser, may_cut_finer: bool
-) -> Problem:
-    """Give up the size of the chunks first, and then room for the optimizer. Failing all, return the last."""
+    request: PartitionProblem, optimizers: Sequence[str], estimator: CostEstimator, may_cut_finer: bool
+) -> PartitionProblem:
+    """Try smaller chunks first, and then lighter optimizers. If nothing fits, return the last attempt."""
     for optimizer in optimizers:
-        for chunks in [wish.chunks, *(appraiser.finer(wish.chunks) if may_cut_finer else ())]:
-            costs = appraiser.costs(wish.parts, chunks, training=optimizer != "none")
-            problem = replace(wish, costs=costs, chunks=chunks, optimizer=optimizer)
+        for chunks in [request.chunks, *(estimator.finer(request.chunks) if may_cut_finer else ())]:
+            costs = estimator.costs(request.parts, chunks, training=optimizer != "none")
+            problem = replace(request, costs=costs, chunks=chunks, optimizer=optimizer)
             if problem.fits():
                 return problem
             if not problem.fits_without_activations():
@@ -220,7 +220,7 @@ def _layout(schedule: str, workers: int, layers: int, balance: Sequence[int] | N
     return full[: len(balance)]
 
 
-def _stages(problem: Problem, devices: Sequence[torch.device]) -> Iterator[Stage]:
+def _stages(problem: PartitionProblem, devices: Sequence[torch.device]) -> Iterator[Stage]:
     homes: dict[Tensor, int] = {}
     for worker, (start, stop) in zip(problem.layout, pairwise(problem.cut), strict=True):
         parts = problem.parts[start:stop]
@@ -237,8 +237,12 @@ def _stages(problem: Problem, devices: Sequence[torch.device]) -> Iterator[Stage
         )
 
 
-def _write_up(
-    problem: Problem, devices: Sequence[torch.device], chunks: int | None, measured: bool, dispatched: bool
+def _to_plan(
+    problem: PartitionProblem,
+    devices: Sequence[torch.device],
+    chunks: int | None,
+    measured: bool,
+    dispatched: bool,
 ) -> Plan:
     in_flight, memory = problem.predict()
     return Plan(

@@ -24,11 +24,11 @@ class Bucket:
 
     parameters: list[Tensor]
     worker: int
-    carrier: torch.device
+    send_device: torch.device
     _kept: Tensor | None = None
 
-    def room(self) -> Tensor:
-        """Memory for all its gradients. Only the host's is kept: fresh pages cost more than filling them."""
+    def buffer(self) -> Tensor:
+        """Memory for all its gradients. A CPU buffer is reused, because touching fresh pages is slow."""
         first, size = self.parameters[0], sum(parameter.numel() for parameter in self.parameters)
         if self._kept is not None:
             return self._kept
@@ -63,7 +63,7 @@ class Layout:
             )
         }
         self._workers = dict(zip(parameters, workers, strict=True))
-        self._carriers = {device: channel.carrier(device, alike) for device in devices}
+        self._send_devices = {device: channel.send_device(device, alike) for device in devices}
         self._early = [p for p in parameters if min(self._homes[p][0]) >= 0 and p not in sparse]
         self.early = list(self.buckets(self._early))
 
@@ -85,7 +85,7 @@ class Layout:
             groups[self._homes[parameter]].append(parameter)
         for home in sorted(groups, key=lambda home: home[0], reverse=True):
             for members in in_buckets(groups[home]):
-                yield Bucket(members, self._workers[members[0]], self._carriers[members[0].device])
+                yield Bucket(members, self._workers[members[0]], self._send_devices[members[0].device])
 
 
 def _users(model: nn.Module, plan: Plan) -> Mapping[Tensor, list[int]]:
@@ -105,13 +105,13 @@ class Message:
     @torch.no_grad()
     def __init__(self, channel: Channel, bucket: Bucket, gradients: Sequence[Tensor | None]) -> None:
         self._channel, self.bucket = channel, bucket
-        flat = bucket.room()
+        flat = bucket.buffer()
         for piece, gradient in zip(self._pieces(flat), gradients, strict=True):
             if gradient is None:
                 piece.zero_()
-            else:  # divided first, or a sum in half precision could overflow
+            else:  # divide before summing, because a sum in half precision could overflow
                 torch.div(gradient.to_dense(), channel.size, out=piece)
-        self._flat = flat.to(bucket.carrier)
+        self._flat = flat.to(bucket.send_device)
         self._work: Work | None = None
 
     def send(self) -> None:
@@ -145,9 +145,11 @@ def average_sparse(channel: Channel, parameter: Tensor, sparse_dims: int) -> Non
     """Average a gradient that is nowhere dense. NCCL cannot sum sparse tensors, so gather the entries."""
     own = None if parameter.grad is None else parameter.grad.coalesce()
     counts = [int(count) for (count,) in channel.compare([0 if own is None else len(own.values())])]
-    room = max(1, *counts)
-    indices = torch.zeros(room, sparse_dims, dtype=torch.int64, device=channel.hub)
-    values = torch.zeros(room, *parameter.shape[sparse_dims:], dtype=parameter.dtype, device=channel.hub)
+    capacity = max(1, *counts)
+    indices = torch.zeros(capacity, sparse_dims, dtype=torch.int64, device=channel.default_device)
+    values = torch.zeros(
+        capacity, *parameter.shape[sparse_dims:], dtype=parameter.dtype, device=channel.default_device
+    )
     if own is not None:
         indices[: counts[channel.rank]] = own.indices().t()
         values[: counts[channel.rank]] = own.values() / channel.size

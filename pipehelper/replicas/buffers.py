@@ -27,7 +27,7 @@ class Buffers:
         buffers = self._buffers()
         shapes = digest([(buffer.shape, buffer.dtype) for buffer in buffers])
         changed = [
-            buffer is not old or _torch.version(buffer) != version or _writes_unseen(module)
+            buffer is not old or _torch.version(buffer) != version or _changes_without_version(module)
             for (module, _), buffer, (old, version) in zip(self._slots, buffers, self._seen, strict=True)
         ]
         return [shapes, -shapes, *changed]
@@ -50,6 +50,6 @@ class Buffers:
         self._seen = [(buffer, _torch.version(buffer)) for buffer in self._buffers()]
 
 
-def _writes_unseen(module: nn.Module) -> bool:
+def _changes_without_version(module: nn.Module) -> bool:
     """The kernels of batch and instance norm update their statistics without counting a version."""
     return module.training and isinstance(module, _torch.NormBase)

@@ -50,10 +50,10 @@ def in_buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 
 class Channel:
-    """Every rank must make the same calls in the same order.
+    """The collectives of one process group. Every rank must make the same calls in the same order.
 
     Attributes:
-        hub: The device that serves tensors whose own device the group cannot use.
+        default_device: The device that serves tensors whose own device the group cannot use.
         is_broken: Whether a collective has failed, after which the ranks are out of step for good.
     """
 
@@ -67,11 +67,12 @@ class Channel:
                 f"The process group ({dist.get_backend_config(group)}) cannot send tensors that are on "
                 f'{devices[0].type}. Initialise it with a backend that can, such as "gloo".'
             )
-        self.hub: torch.device = usable[0]  # type: ignore[assignment]
-        # What the host has to read goes by the host if it can: then nothing waits for a device's queue.
-        self._desk = CPU if self._serves(CPU) else self.hub
+        self.default_device: torch.device = usable[0]  # type: ignore[assignment]
+        # Numbers that Python must read are sent from the CPU if the backend allows it. Reading them from an
+        # accelerator would wait for all the work that is queued there.
+        self._control_device = CPU if self._serves(CPU) else self.default_device
 
-    def carrier(self, device: torch.device, alike: bool) -> torch.device:
+    def send_device(self, device: torch.device, alike: bool) -> torch.device:
         """The device from which to send a tensor that is on `device`.
 
         NCCL opens a communicator for each device, when that first takes part. Those match up only if all
@@ -79,42 +80,46 @@ class Channel:
         """
         if self._backends.get(device.type) == "gloo":
             return device
-        return device if alike and self._serves(device) and self.group.bound_device_id is None else self.hub
+        return (
+            device
+            if alike and self._serves(device) and self.group.bound_device_id is None
+            else self.default_device
+        )
 
     def can_send_from(self, device: torch.device) -> bool:
         """Whether tensors there can go to a single rank. Gloo takes an accelerator's for collectives only."""
-        return device == self.hub and (device == CPU or self._backends[device.type] != "gloo")
+        return device == self.default_device and (device == CPU or self._backends[device.type] != "gloo")
 
     def compare(self, numbers: Sequence[float]) -> list[list[float]]:
         """Each rank's `numbers`."""
         return torch.stack(
-            self.gather(torch.tensor(numbers, dtype=torch.float64, device=self._desk))
+            self.gather(torch.tensor(numbers, dtype=torch.float64, device=self._control_device))
         ).tolist()
 
     def most(self, numbers: Sequence[int]) -> list[int]:
         """The largest of each number over the ranks."""
-        tensor = torch.tensor(numbers, dtype=torch.int32, device=self._desk)
-        with self.talking():
+        tensor = torch.tensor(numbers, dtype=torch.int32, device=self._control_device)
+        with self.communicating():
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
         return tensor.tolist()
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         tensors = [torch.empty_like(tensor) for _ in range(self.size)]
-        with self.talking():
+        with self.communicating():
             dist.all_gather(tensors, tensor, self.group)
         return tensors
 
     def start_sum(self, tensor: Tensor) -> dist.Work:
-        with self.talking():
+        with self.communicating():
             return dist.all_reduce(tensor, group=self.group, async_op=True)
 
     def wait(self, work: dist.Work) -> None:
-        with self.talking():
+        with self.communicating():
             work.wait()
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, which may each have another dtype."""
-        total = tensor.to(self.hub).to(torch.float64, copy=True)
+        total = tensor.to(self.default_device).to(torch.float64, copy=True)
         self.wait(self.start_sum(total))
         return total.to(tensor.dtype).to(tensor.device)
 
@@ -122,12 +127,13 @@ class Channel:
     def broadcast(self, tensors: Iterable[Tensor], source: int) -> None:
         """Overwrite `tensors` with those of rank `source`. They travel as bytes, so any dtype will do."""
         for bucket in in_buckets(tensor for tensor in tensors if tensor.numel()):
-            flat = torch.cat([as_bytes(tensor.to(self.hub)) for tensor in bucket])
-            with self.talking():
+            flat = torch.cat([as_bytes(tensor.to(self.default_device)) for tensor in bucket])
+            with self.communicating():
                 dist.broadcast(flat, group=self.group, group_src=source)
             if self.rank != source:
                 for tensor, piece in zip(bucket, flat.split([t.nbytes for t in bucket]), strict=True):
-                    tensor.copy_(piece.clone().view(tensor.dtype).view(tensor.shape))  # a clone is aligned
+                    # Viewing bytes as a wider dtype needs an aligned address, which a clone has.
+                    tensor.copy_(piece.clone().view(tensor.dtype).view(tensor.shape))
 
     def check_alike(self, tensors: Sequence[tuple[str, Tensor]]) -> None:
         """Refuse, on every rank, unless all have tensors of the same names, shapes and dtypes."""
@@ -147,7 +153,7 @@ class Channel:
                 )
 
     @contextmanager
-    def talking(self) -> Iterator[None]:
+    def communicating(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:

@@ -21,7 +21,8 @@ from pipehelper.replicas.channel import Channel
 
 Parts = Callable[[Tensor], Sequence[Tensor]]
 
-# The forms of a gradient: a sum has the largest of its terms'. Between the two is a number of sparse dims.
+# A gradient's form is coded as a number: absent, its count of sparse dimensions, or dense. They are ordered
+# so that the largest code over the replicas is the form of their sum.
 _ABSENT, _DENSE = 0, 1 << 10
 
 
@@ -37,12 +38,12 @@ class Reduction:
         """Called on the worker's thread. `parts(parameter)` add up to its gradient so far."""
         for index, bucket in enumerate(self._layout.early):
             if bucket.worker == worker:
-                self._post(index, parts)
+                self._copy_and_send(index, parts)
 
     def send_rest(self, failed: bool) -> None:
         """Send the early buckets whose workers never reported. After a failure, only their sizes matter."""
         for index in range(len(self._messages)):
-            self._post(index, lambda p: [] if failed or p.grad is None else [p.grad])
+            self._copy_and_send(index, lambda p: [] if failed or p.grad is None else [p.grad])
 
     def report(self) -> list[int]:
         """For each parameter its gradient's form, and then for each whether it remains to be sent."""
@@ -80,14 +81,14 @@ class Reduction:
         for parameter in bucket.parameters:
             found = parts(parameter)
             if len(found) > 1 or any(part.is_sparse or part.device != parameter.device for part in found):
-                gradients.append(None)  # left for the end
+                gradients.append(None)  # it is not yet one dense tensor in place, so it is sent at the end
                 continue
             # The version is read first, so that a write during the copy shows.
             self._copied[parameter] = (found[0], _torch.version(found[0])) if found else (None, None)
             gradients.append(found[0] if found else None)
         return Message(self._channel, bucket, gradients)
 
-    def _post(self, index: int, parts: Parts) -> None:
+    def _copy_and_send(self, index: int, parts: Parts) -> None:
         with self._lock:
             if self._messages[index] is None:
                 self._messages[index] = self._copy(self._layout.early[index], parts)

@@ -77,8 +77,8 @@ class Replicas:
         self._layout: Layout | None = None
         self._syncs = True
 
-        self._call: _Call | None = None  # until the replicas have concluded it
-        self._weights: list[float] = []  # once they have announced it
+        self._call: _Call | None = None  # the call under way, until all replicas have ended it
+        self._weights: list[float] = []  # each replica's weight, once they have announced the call
         self._reduction: Reduction | None = None
 
     @contextmanager
@@ -99,7 +99,7 @@ class Replicas:
     def total_weight(self, local: float) -> float:
         """Announce the call, and learn the weight of the global batch."""
         assert self._call is not None
-        call, self._call = self._call, None  # if this raises, it does so on all replicas
+        call, self._call = self._call, None  # an error below reaches all replicas, so none need be told
         trainable = {n: p for n, p in self._model.named_parameters() if p.requires_grad and not p.is_meta}
         parameters = list(trainable.values())
         if call.averages:
@@ -154,15 +154,15 @@ class Replicas:
             yield
         except Exception:
             if self._call is not None and not self._channel.is_broken:
-                with suppress(RuntimeError):  # the first error says more
-                    self._confess(self._call)
+                with suppress(RuntimeError):  # if the others cannot be told, the first error says more
+                    self._report_failure(self._call)
             raise
         finally:
-            if self._call is not None:  # the others are left in the middle of a step
+            if self._call is not None:  # this replica left without telling the others, who are mid-step
                 self._channel.is_broken = True
             self._call, self._weights, self._reduction = None, [], None
 
-    def _confess(self, call: _Call) -> None:
+    def _report_failure(self, call: _Call) -> None:
         if self._weights:
             self._conclude(failed=True)
         else:
@@ -174,15 +174,16 @@ class Replicas:
         if reduction is not None:
             reduction.send_rest(failed)
             gradients, buffers = reduction.report(), self._buffers.report()
-        culprit, *report = self._channel.most([self.rank if failed else -1, *gradients, *buffers])
+        failed_rank, *report = self._channel.most([self.rank if failed else -1, *gradients, *buffers])
         self._call = None
-        if culprit >= 0:
+        if failed_rank >= 0:
             if reduction is not None:
                 reduction.abandon()
             if not failed:
-                raise _failure_of(culprit)
+                raise _failure_of(failed_rank)
         elif reduction is not None:
-            self._channel.is_broken = True  # stays so if this replica alone fails now
+            # The others can no longer be told of a failure, so the channel counts as broken until this ends.
+            self._channel.is_broken = True
             reduction.conclude(report[: len(gradients)])
             self._channel.is_broken = False
             source = next((rank for rank, weight in enumerate(self._weights) if weight), 0)

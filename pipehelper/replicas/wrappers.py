@@ -22,7 +22,7 @@ def refusal(wrapper: nn.Module) -> ValueError:
 def guard(owner: object, model: nn.Module) -> None:
     """Until `owner` is released or dropped, wrapping `model` or a module that holds it raises."""
     _watch_registrations()
-    _guarded[owner] = weakref.ref(model)  # the model may refer to its owner
+    _guarded[owner] = weakref.ref(model)  # weak, or a model that refers to its owner would never be freed
 
 
 def release(owner: object) -> None:

@@ -86,7 +86,7 @@ def check_name(name: str, known: Sequence[str] = NAMES) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _one_way(kind: Kind, placement: tuple[int, ...], chunks: int) -> Schedule:
-    return patterns.deal(placement, chunks, patterns.wave(placement, chunks, kind))
+    return patterns.distribute(placement, chunks, patterns.wave(placement, chunks, kind))
 
 
 @functools.lru_cache(maxsize=64)
@@ -101,13 +101,13 @@ def _build(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
         turns = patterns.one_f_one_b(stages, chunks, split=name == "zb-h1")
     elif name == "interleaved" and loops > 1 and placement == placement[:devices] * loops:
         turns = patterns.interleaved(devices, loops, chunks)
-    elif name == "interleaved":  # away from their layouts, nothing sets these names apart
+    elif name == "interleaved":  # on a placement that is no ring, it is the same as 1F1B
         return _build("1f1b", placement, chunks)
     elif name == ("zb-v" if stages == devices else "zb-h1"):
         return _build("zb-h1" if stages == devices else "zb-v", placement, chunks)
     else:
         return _searched(name, placement, chunks)
-    return patterns.deal(placement, chunks, turns)
+    return patterns.distribute(placement, chunks, turns)
 
 
 def _searched(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
@@ -115,11 +115,12 @@ def _searched(name: str, placement: tuple[int, ...], chunks: int) -> Schedule:
     devices, hosted = len(set(placement)), stages_by_device(placement)
     stages = StageCosts.of(placement, Costs.per_device(placement, 1, 2, 0) if name == "1f1b" else None)
     limits: list[float] = [min(chunks, devices // 2 + 1 if name == "v-half" else devices)] * len(hosted)
-    # On a V's way up the gradient is back soon, so a short step need not keep every chunk there.
+    # On a V layout, a device's second stage gets its gradient back soon. So a step of few chunks need not
+    # hold all of them on both stages, and a lower limit is tried too.
     lean = list(limits)
     for depth, device in enumerate(placement[:devices]):
         if hosted[device] == [depth, 2 * devices - 1 - depth]:
             lean[device] = min(lean[device], (chunks + 1 + depth) / 2)
     budgets = [lean] if name == "v-half" or lean == limits else [lean, limits]
-    games = (search(stages, chunks, budget, _EFFORT) for budget in budgets)
-    return min(games, key=lambda game: game.makespan).schedule()
+    runs = (search(stages, chunks, budget, _EFFORT) for budget in budgets)
+    return min(runs, key=lambda greedy_run: greedy_run.makespan).schedule()

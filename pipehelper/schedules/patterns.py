@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pipehelper.schedules.schedule import B, F, I, Kind, Schedule, Turn, W
 
 
-def deal(placement: tuple[int, ...], chunks: int, turns: Iterable[Turn]) -> Schedule:
+def distribute(placement: tuple[int, ...], chunks: int, turns: Iterable[Turn]) -> Schedule:
     """Hand each turn to its stage's device, keeping their order."""
     orders: list[list[Turn]] = [[] for _ in range(max(placement) + 1)]
     for turn in turns:
@@ -52,9 +52,9 @@ def one_f_one_b(stages: int, chunks: int, split: bool = False) -> Iterator[Turn]
 
 
 def interleaved(devices: int, loops: int, chunks: int) -> Iterator[Turn]:
-    """1F1B on a ring that every chunk goes round `loops` times, in convoys of at least `devices` chunks.
+    """1F1B on a ring that every chunk goes round `loops` times, in groups of at least `devices` chunks.
 
-    Where `devices` does not divide `chunks`, the convoys grow by as little as takes up the rest.
+    Where `devices` does not divide `chunks`, the groups grow by as little as takes up the rest.
     """
     count = max(1, chunks // devices)
     size, longer = divmod(chunks, count)

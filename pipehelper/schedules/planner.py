@@ -37,7 +37,8 @@ def auto(placement: Sequence[int], chunks: int, costs: Costs, in_flight: Amounts
     stages = StageCosts.of(placement, costs)
     usual = [max(1, *_peaks(build("1f1b", placement, chunks), stages))] * (max(placement) + 1)
     limits = usual if in_flight is None else _limits(in_flight, len(usual), chunks)
-    # No order is slower than `sequential`, and `gpipe` holds every chunk wherever a stage keeps anything.
+    # Two named schedules need not compete: `sequential` is never faster than another, and `gpipe` fits only
+    # if every device that keeps activations may hold all chunks.
     roomy = all(
         limits[device] + 2 * ROUNDING >= chunks
         for device, share in zip(placement, stages.share, strict=True)
@@ -49,7 +50,8 @@ def auto(placement: Sequence[int], chunks: int, costs: Costs, in_flight: Amounts
         if name != "sequential" and (roomy or name != "gpipe")
     ]
     candidates = list({id(schedule): schedule for schedule in named}.values())
-    # The search fills what memory it gets. Trying the usual amount too spends more only where that pays.
+    # The search uses all the memory that it is allowed. Searching within 1F1B's memory as well means that a
+    # higher limit is used only if it gives a faster order.
     for budget in dict.fromkeys([tuple(map(min, limits, usual)), tuple(limits)]):
         candidates.append(search(stages, chunks, budget, _EFFORT, finalists=2).schedule())
     fitting = []
@@ -69,8 +71,12 @@ def refit(schedule: Schedule, costs: Costs, in_flight: Sequence[float], sizes: S
     sizes may be new at every step.
     """
     stages = StageCosts.of(schedule.placement, costs)._replace(sizes=tuple(sizes))
-    game = search(stages, schedule.chunks, in_flight, effort=0)
-    return game.schedule() if game.makespan < makespan(schedule, stages) * (1 - ROUNDING) else schedule
+    greedy_run = search(stages, schedule.chunks, in_flight, effort=0)
+    return (
+        greedy_run.schedule()
+        if greedy_run.makespan < makespan(schedule, stages) * (1 - ROUNDING)
+        else schedule
+    )
 
 
 def without_idle_splits(schedule: Schedule) -> Schedule:

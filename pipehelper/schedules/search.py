@@ -1,6 +1,6 @@
-"""Search for the policy under which the greedy game gives the shortest step.
+"""Search for the policy under which greedy scheduling gives the shortest step.
 
-The effort is counted in turns played, never in seconds, so the same arguments always give the same order.
+The effort is counted in turns simulated, never in seconds, so the same arguments always give the same order.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from pipehelper.schedules.costs import ROUNDING, StageCosts
-from pipehelper.schedules.greedy import LEAST_ROOM, Game, Policy
+from pipehelper.schedules.greedy import LEAST_ROOM, GreedyRun, Policy
 from pipehelper.schedules.schedule import stages_by_device
 
 # Where the search starts: (windows, ranking, patience, eager). Each was picked for adding the most to those
 # before it, over equal and unequal stages in line, looped and V layouts.
-_OPENINGS = (
+_STARTING_POLICIES = (
     ("fair", "forward", 0, True),
     ("narrow", "paced 1", 0, True),
     ("open", "paced 1", 0.5, True),
@@ -32,29 +32,31 @@ _OPENINGS = (
     ("wide", "forward, then fresh", 0.5, True),
     ("open", "forward, then fresh", 1, False),
 )
-_FEWEST_GAMES, _MOST_GAMES = 3, 100
+_FEWEST_RUNS, _MOST_RUNS = 3, 100
 
 
-def search(stages: StageCosts, chunks: int, limits: Sequence[float], effort: int, finalists: int = 1) -> Game:
-    """Return the shortest game found within `limits`, after playing about `effort` turns.
+def search(
+    stages: StageCosts, chunks: int, limits: Sequence[float], effort: int, finalists: int = 1
+) -> GreedyRun:
+    """Return the shortest run found within `limits`, after simulating about `effort` turns.
 
     Policies are tried on a shortened step, and only the best few `finalists` on the whole.
     """
     # A step has a start, a steady part and an end. A few rounds show all three, however long it is.
     sample = chunks if stages.sizes else min(chunks, max(24, 4 * len(set(stages.placement))))
-    games = min(max(effort // (3 * len(stages.placement) * sample), _FEWEST_GAMES), _MOST_GAMES)
-    tried: dict[Policy, Game] = {}
+    runs = min(max(effort // (3 * len(stages.placement) * sample), _FEWEST_RUNS), _MOST_RUNS)
+    tried: dict[Policy, GreedyRun] = {}
     unbeatable = 0.0 if stages.sizes else lower_bound(stages, sample) * (1 + ROUNDING)
-    for policy in itertools.islice(_policies(stages, limits, tried), games):
+    for policy in itertools.islice(_policies(stages, limits, tried), runs):
         if policy not in tried:
-            tried[policy] = Game(stages, sample, limits, policy)
+            tried[policy] = GreedyRun(stages, sample, limits, policy)
             if tried[policy].makespan <= unbeatable:
                 break
     ranked = sorted(tried, key=lambda policy: tried[policy].makespan)[:finalists]
     finals = (
-        tried[policy] if sample == chunks else Game(stages, chunks, limits, policy) for policy in ranked
+        tried[policy] if sample == chunks else GreedyRun(stages, chunks, limits, policy) for policy in ranked
     )
-    return min(finals, key=lambda game: game.makespan)
+    return min(finals, key=lambda greedy_run: greedy_run.makespan)
 
 
 def lower_bound(stages: StageCosts, chunks: int) -> float:
@@ -77,25 +79,27 @@ def lower_bound(stages: StageCosts, chunks: int) -> float:
     return bound
 
 
-def _policies(stages: StageCosts, limits: Sequence[float], tried: dict[Policy, Game]) -> Iterator[Policy]:
-    """Yield the openings, then small changes to the best policy in `tried`, which the caller fills."""
+def _policies(
+    stages: StageCosts, limits: Sequence[float], tried: dict[Policy, GreedyRun]
+) -> Iterator[Policy]:
+    """Yield the starting policies, then small changes to the best one in `tried`, which the caller fills."""
     count = len(stages.placement)
-    bulk = fmean(max(size, LEAST_ROOM) for size in stages.sizes or [1.0])
-    rankings, windows = _rankings(stages), _windows(stages, [limit / bulk for limit in limits])
-    for width, ranking, patience, eager in _OPENINGS:
+    mean_size = fmean(max(size, LEAST_ROOM) for size in stages.sizes or [1.0])
+    rankings, windows = _rankings(stages), _windows(stages, [limit / mean_size for limit in limits])
+    for width, ranking, patience, eager in _STARTING_POLICIES:
         yield Policy(windows[width], *rankings[ranking], (patience,) * count, eager)
-    dice = random.Random(0)
+    rng = random.Random(0)
     while True:
-        best = min(reversed(tried), key=lambda policy: tried[policy].makespan)  # the newest of equals
-        stage, roll = dice.randrange(count), dice.random()
-        if roll < 0.4:
-            window = min(max(1, best.windows[stage] + dice.choice((-1, 1))), windows["open"][stage])
+        best = min(reversed(tried), key=lambda policy: tried[policy].makespan)  # a tie goes to the newest
+        stage, draw = rng.randrange(count), rng.random()
+        if draw < 0.4:
+            window = min(max(1, best.windows[stage] + rng.choice((-1, 1))), windows["open"][stage])
             yield best._replace(windows=(*best.windows[:stage], window, *best.windows[stage + 1 :]))
-        elif roll < 0.8:
-            patience = (best.patience[stage] + dice.choice((0.25, 0.5, 0.75, 1))) % 1.25
+        elif draw < 0.8:
+            patience = (best.patience[stage] + rng.choice((0.25, 0.5, 0.75, 1))) % 1.25
             yield best._replace(patience=(*best.patience[:stage], patience, *best.patience[stage + 1 :]))
-        elif roll < 0.9:
-            ranks, pace = dice.choice(list(rankings.values()))
+        elif draw < 0.9:
+            ranks, pace = rng.choice(list(rankings.values()))
             yield best._replace(ranks=ranks, pace=pace)
         else:
             yield best._replace(eager=not best.eager)
@@ -105,7 +109,7 @@ def _rankings(stages: StageCosts) -> dict[str, tuple[tuple[float, ...], float]]:
     """Return the ranks and pace of each ranking. Weight gradients compete only among themselves."""
     count = len(stages.placement)
 
-    def lanes(forward: range, gradient: range, weight: range) -> tuple[float, ...]:
+    def queues(forward: range, gradient: range, weight: range) -> tuple[float, ...]:
         triples = zip(forward, gradient, weight, strict=True)
         return tuple(rank for f, i, w in triples for rank in (f, i + 0.1, w))  # a forward wins a tie
 
@@ -113,11 +117,11 @@ def _rankings(stages: StageCosts) -> dict[str, tuple[tuple[float, ...], float]]:
     then_up, then_down = range(count, 2 * count), range(2 * count - 1, count - 1, -1)
     depth = count / len(set(stages.placement))
     return {
-        "forward": (lanes(down, then_up, up), 0),
-        "forward, then fresh": (lanes(down, then_down, up), 0),
-        "backward": (lanes(then_down, up, up), 0),
+        "forward": (queues(down, then_up, up), 0),
+        "forward, then fresh": (queues(down, then_down, up), 0),
+        "backward": (queues(then_down, up, up), 0),
         # As in a steady pipeline, where each chunk follows the one before by a fixed number of stages.
-        **{f"paced {gap}": (lanes(up, then_down, down), gap * depth) for gap in (1, 2, 3)},
+        **{f"paced {gap}": (queues(up, then_down, down), gap * depth) for gap in (1, 2, 3)},
     }
 
 
@@ -135,7 +139,7 @@ def _windows(stages: StageCosts, limits: Sequence[float]) -> dict[str, tuple[int
         return tuple(max(1, math.ceil(size - ROUNDING)) for size in sizes)
 
     fitted = list(rounded(0))
-    for own, limit in hosts:  # each device's first stage pays for the rounding up of the others
+    for own, limit in hosts:  # shrink each device's first window by what rounding added to its others
         if own and shares[own[0]] > ROUNDING:
             left = limit - sum(fitted[stage] * shares[stage] for stage in own[1:])
             fitted[own[0]] = max(1, min(fitted[own[0]], int(left / shares[own[0]] + ROUNDING)))

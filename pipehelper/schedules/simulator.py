@@ -53,7 +53,7 @@ def run(schedule: Schedule, stages: StageCosts, forward: bool = True) -> list[Sp
     whole = [input + weight for input, weight in zip(stages.input, stages.weight, strict=True)]
     durations = {F: stages.forward, B: whole, I: stages.input, W: stages.weight}
     sizes = stages.sizes or (1.0,) * schedule.chunks
-    # Ends are filed under F or B, the second for I too: whoever needs a gradient need not know which it was.
+    # The end of an I turn is recorded under B, so that a turn that awaits a gradient has one key to look up.
     ends: dict[tuple[int, Kind, int], float] = {}
     if not forward:
         ends = {(last, F, chunk): 0.0 for chunk in range(schedule.chunks)}

@@ -501,4 +501,4 @@ def test_nccl_is_given_only_devices_whose_communicators_match(backends, bound, a
     devices = [torch.device("cuda:1"), torch.device("cuda:2")]
     with mock.patch.object(dist, "get_backend_config", return_value=backends):
         channel = Channel(mock.Mock(bound_device_id=bound), devices)
-    assert channel.carrier(devices[1], alike) == torch.device(expected)
+    assert channel.send_device(devices[1], alike) == torch.device(expected)

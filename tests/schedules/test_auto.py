@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pipehelper.schedules import NAMES, Costs, auto, build, simulate, validate
 from pipehelper.schedules.costs import StageCosts
-from pipehelper.schedules.greedy import Game, Policy
+from pipehelper.schedules.greedy import GreedyRun, Policy
 from pipehelper.schedules.planner import makespan, refit, without_idle_splits
 from pipehelper.schedules.search import lower_bound
 from tests.schedules.steps import assert_in_chunk_order, chunk_counts, costs_for, most_under_way, placements
@@ -51,10 +51,10 @@ def test_any_policy_finishes_within_memory_at_the_simulated_time(placement, chun
         patience=tuple(dice.random() for _ in placement),
         eager=dice.random() < 0.5,
     )
-    game = Game(StageCosts.of(placement, costs), chunks, [most] * (max(placement) + 1), policy)
-    validate(game.schedule())
-    timeline = simulate(game.schedule(), costs)
-    assert timeline.makespan == pytest.approx(game.makespan, rel=1e-12, abs=0)
+    greedy_run = GreedyRun(StageCosts.of(placement, costs), chunks, [most] * (max(placement) + 1), policy)
+    validate(greedy_run.schedule())
+    timeline = simulate(greedy_run.schedule(), costs)
+    assert timeline.makespan == pytest.approx(greedy_run.makespan, rel=1e-12, abs=0)
     assert max(timeline.peak) <= most + 1e-8
 
 

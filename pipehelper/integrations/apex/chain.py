@@ -26,11 +26,11 @@ class Stage(nn.Module):
         self.input_set = _InputSetter(module)
 
     def forward(self, inputs: list[Any], visit: Visit, number: int, batch: Any) -> Any:
-        with state.standing_at(self.place, self.device), self.input_set(inputs):
+        with state.as_stage(self.place, self.device), self.input_set(inputs):
             output = visit(self.place, self.module, number, batch)
         if self.place.is_last:
             return output
-        return [output, inputs[-1]] if self.decodes else [output]  # every decoder stage needs the encoder's
+        return [output, inputs[-1]] if self.decodes else [output]  # a decoder passes on the encoder's output
 
 
 class Chain(nn.Module):
@@ -54,28 +54,28 @@ class _InputSetter:
 
     def __init__(self, module: nn.Module) -> None:
         self._module: Any = module
-        self._keepers = list(module.modules())  # narrowed to those that were seen to keep the input
+        self._input_holders = list(module.modules())  # later only those that were seen to store the input
 
     @contextmanager
     def __call__(self, inputs: list[Any]) -> Iterator[None]:
-        before = [(keeper, dict(vars(keeper))) for keeper in self._keepers]
+        before = [(holder, dict(vars(holder))) for holder in self._input_holders]
         self._module.set_input_tensor(list(inputs))
         changes = [
-            (keeper, name, old.get(name, _ABSENT))
-            for keeper, old in before
-            for name, value in vars(keeper).items()
+            (holder, name, old.get(name, _ABSENT))
+            for holder, old in before
+            for name, value in vars(holder).items()
             if value is not old.get(name, _ABSENT)
         ]
         if changes:
-            self._keepers = list(dict.fromkeys(keeper for keeper, _, _ in changes))
+            self._input_holders = list(dict.fromkeys(holder for holder, _, _ in changes))
         try:
             yield
         finally:
-            for keeper, name, value in changes:
+            for holder, name, value in changes:
                 if value is _ABSENT:
-                    vars(keeper).pop(name, None)
+                    vars(holder).pop(name, None)
                 else:
-                    vars(keeper)[name] = value
+                    vars(holder)[name] = value
 
 
 class KeptPipeline:

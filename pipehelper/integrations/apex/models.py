@@ -53,7 +53,7 @@ def build_model(
     for index in range(count):
         place = state.Place(index, count, ranks)
         flags = _flags(place, layout.split_rank, has_decoder)
-        with state.standing_at(place, layout.devices[place.rank]):
+        with state.as_stage(place, layout.devices[place.rank]):
             stage = model_provider_func(*args, **{**kwargs, **flags})
         if not isinstance(stage, nn.Module):
             raise TypeError(f"model_provider_func must return one nn.Module, not {type(stage).__name__}.")
@@ -61,7 +61,8 @@ def build_model(
             vars(stage)["model_type"] = model_type
         stages.append(stage)
     KeptPipeline.of(stages[0], replicated=wrap_with_ddp)
-    pipeline_of(stages)  # now, so that an optimizer finds the weights in place and alike on all replicas
+    # Build the pipeline now, so that an optimizer finds the weights placed, and equal on all replicas.
+    pipeline_of(stages)
     return stages
 
 
@@ -127,9 +128,9 @@ def _get_params_for_weight_decay_optimization(
     for module in nn.ModuleList(listify_model(model)).modules():
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.requires_grad:
-                spared = isinstance(module, tuple(no_weight_decay_modules)) or "bias" in name.split("_")
-                exempt[parameter] = spared or exempt.get(parameter, False)
+                is_exempt = isinstance(module, tuple(no_weight_decay_modules)) or "bias" in name.split("_")
+                exempt[parameter] = is_exempt or exempt.get(parameter, False)
     return (
-        {"params": [parameter for parameter, spared in exempt.items() if not spared]},
-        {"params": [parameter for parameter, spared in exempt.items() if spared], "weight_decay": 0.0},
+        {"params": [parameter for parameter, is_exempt in exempt.items() if not is_exempt]},
+        {"params": [parameter for parameter, is_exempt in exempt.items() if is_exempt], "weight_decay": 0.0},
     )

@@ -63,7 +63,7 @@ def data_parallel_group() -> distributed.ProcessGroup | None:
 
 
 @contextmanager
-def standing_at(where: Place, device: torch.device) -> Iterator[None]:
+def as_stage(where: Place, device: torch.device) -> Iterator[None]:
     """What a stage's own process would see: its rank, and its device as the one that `.cuda()` means."""
     token = place.set(where)
     try:

@@ -18,7 +18,7 @@ from pipehelper._warn import warn
 from pipehelper.batch import leaves, map_tensors
 from pipehelper.calls.training import ComputeLoss, read_loss
 from pipehelper.placement import measuring
-from pipehelper.placement.cost.measure import ghost_of
+from pipehelper.placement.cost.measure import fake_copy
 from pipehelper.placement.discover.parts import tensors_of
 
 _ROOT = "model"
@@ -70,31 +70,33 @@ def capture(model: nn.Module, chunk: Any, compute_loss: ComputeLoss, device: tor
     Raises:
         ValueError: Some part of the model cannot be traced, or its gradient would not survive it.
     """
-    ghost, twins = ghost_of(model, device)
-    loss = _Loss(ghost, chunk, compute_loss)
+    fake_model, copies = fake_copy(model, device)
+    loss = _Loss(fake_model, chunk, compute_loss)
     inputs = tuple(torch.empty(t.shape, dtype=t.dtype, device=device) for t in tensors_in(chunk))
     try:
         with measuring(), _torch.quiet_fake_tensors():
             program = torch.export.export(loss, inputs, strict=False)
     except _Untraceable as error:
-        raise cannot_split(error.part or _culprit(ghost, error), str(error)) from None
+        raise cannot_split(error.part or _locate_error(fake_model, error), str(error)) from None
     except Exception as error:
         if not _torch.is_tracing_error(error):
-            error.add_note(f"pipehelper: raised while tracing {_culprit(ghost, error)} with torch.export")
+            error.add_note(
+                f"pipehelper: raised while tracing {_locate_error(fake_model, error)} with torch.export"
+            )
             raise
         headline = str(error).strip().partition("\n")[0]
         raise cannot_split(
-            _culprit(ghost, error),
+            _locate_error(fake_model, error),
             "torch.export cannot trace it, as when it branches on the values of a tensor "
             f"({type(error).__name__}: {headline}).",
         ) from error
 
     named = dict(tensors_of(model, _ROOT))
     attributes = {  # the model's own, not their copies, so that later writes to them count
-        id(twins[id(value)]): value
+        id(copies[id(value)]): value
         for module in model.modules()
         for value in vars(module).values()
-        if isinstance(value, Tensor) and id(value) in twins
+        if isinstance(value, Tensor) and id(value) in copies
     }
     weights, constants, given = {}, {}, []
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -126,7 +128,7 @@ class _Loss(nn.Module):
     def forward(self, *tensors: Tensor) -> Tensor:
         model = self.get_submodule(_ROOT)
         before = _state(model)
-        with _BackwardWatch():
+        with _BackwardCheck():
             loss, _ = read_loss(self._compute(model, iter(tensors)))
         for name, value in _state(model).items():
             if isinstance(value, Tensor) and value is not before.get(name):
@@ -154,7 +156,7 @@ class _Untraceable(Exception):
         self.part = part
 
 
-class _BackwardWatch(TorchFunctionMode):
+class _BackwardCheck(TorchFunctionMode):
     """A trace records the forward alone, and would silently drop whatever changes the backward."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -168,7 +170,7 @@ class _BackwardWatch(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _culprit(model: nn.Module, error: Exception) -> str:
+def _locate_error(model: nn.Module, error: Exception) -> str:
     """The innermost module on the stack, and the innermost line that is not torch's or ours."""
     names = {id(module): name for name, module in model.named_modules()}
     part, place = "compute_loss", ""

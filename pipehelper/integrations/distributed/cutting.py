@@ -72,7 +72,7 @@ def cut_graph(capture: Capture, plan: Plan) -> list[Piece]:
 def needing_gradients(capture: Capture) -> set[fx.Node]:
     """The values that a trainable weight may influence. A trace does not keep `requires_grad`."""
     found = {node for node, weight in capture.weights.items() if weight.requires_grad}
-    tainted: set[object] = set()  # by a write to some view of them
+    tainted: set[object] = set()  # memory into which such a value was written in place
     for node in capture.module.graph.nodes:
         value = node.meta.get("val")
         is_discrete = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 
 class Program:
-    """
+    """This rank's piece of one traced graph.
+
     Attributes:
         users: For each parameter and buffer that the loss depends on, the ranks that need it.
         is_differentiable: Whether the loss depends on a trainable weight.
@@ -73,7 +74,7 @@ class Program:
         failures: list[Exception] = []
 
         def forward(received: Sequence[Tensor], index: int) -> tuple[Tensor, ...]:
-            with _noted(failures), _autocast(*autocast):
+            with _recording_errors(failures), _autocast(*autocast):
                 sent = self._forward(received if rank else (), chunks[index])
             if rank == size - 1:
                 losses.append(sent[0].detach())
@@ -81,7 +82,7 @@ class Program:
 
         # The schedule cuts only a list of the chunks' numbers, so it need not understand the batch.
         numbers = torch.arange(len(chunks), device="cpu")
-        # With shapes given, a stage is cheap to build, and does not rehearse on uninitialised memory.
+        # With shapes given, torch does not infer them by running the stage on uninitialised memory.
         stage = PipelineStage(
             _Stage(forward),
             rank,
@@ -98,7 +99,7 @@ class Program:
             with _autocast(self._device.type, enabled=False):  # backward passes do not belong under it
                 runner.step(*[numbers][rank:], number=numbers, target=factors, return_outputs=False)
         except RuntimeError:
-            if failures:  # torch has replaced it, which would defeat a handler of OutOfMemoryError
+            if failures:  # torch wraps the model's error, which would hide an OutOfMemoryError
                 raise failures.pop() from None
             raise
         return losses
@@ -114,7 +115,8 @@ class Program:
         )
 
     def _call(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        written = [memory_of(node) in self._written for node in self._piece.received]  # leaves may not be
+        # Received tensors are leaves, which autograd forbids writing to, so the written ones are cloned.
+        written = [memory_of(node) in self._written for node in self._piece.received]
         return self._function(*(x.clone() if copied else x for x, copied in zip_longest(inputs, written)))
 
     def _values(self, nodes: Sequence[fx.Node], chunk: Any) -> list[Tensor]:
@@ -162,7 +164,7 @@ def _autocast(device_type: str, enabled: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _noted(failures: list[Exception]) -> Iterator[None]:
+def _recording_errors(failures: list[Exception]) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -69,7 +69,7 @@ class Programs:
                     "in the batch, or attribute of the model. Pad batches to a few lengths, and pass values "
                     "that change as tensors."
                 )
-        self._programs[key] = program  # now the newest
+        self._programs[key] = program  # inserted last, so that it is evicted last
         if len(self._programs) > _MOST:
             del self._programs[next(iter(self._programs))]
         return program

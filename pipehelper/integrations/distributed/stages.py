@@ -17,7 +17,7 @@ from pipehelper.batch import Cut, cut
 from pipehelper.batch.weights import weigh
 from pipehelper.calls.training import ComputeLoss, StepResult, check_step_arguments, default_loss
 from pipehelper.integrations.distributed.capture import tensors_in
-from pipehelper.integrations.distributed.holdings import Holdings, own_random_numbers
+from pipehelper.integrations.distributed.ownership import Ownership, own_random_numbers
 from pipehelper.integrations.distributed.program import Program
 from pipehelper.integrations.distributed.programs import Programs
 from pipehelper.placement import Plan, make_plan, resolve_devices
@@ -99,7 +99,8 @@ class Stages:
             )
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device)
-            channel.sum(torch.zeros((), device=self.device))  # NCCL's first use needs all ranks, not a pair
+            # All ranks must take part in NCCL's first operation, and the stages will only send in pairs.
+            channel.sum(torch.zeros((), device=self.device))
         needs_measuring = balance is None or memory is not None
         plan = make_plan(
             model,
@@ -125,9 +126,9 @@ class Stages:
         self._programs = Programs(model, compute_loss or default_loss, self.plan, group, self.device)
         self._notices = Notices(model)
         (program,) = self._programs.for_chunks(self._cut(example).chunks[:1])
-        self._holdings = Holdings(model, plan, program.users, channel)
+        self._ownership = Ownership(model, plan, program.users, channel)
         peers = None if replica_group is None else self._compare_replicas(replica_group)
-        self._holdings.keep_own(self.device)
+        self._ownership.keep_own(self.device)
         self._replicas = None if peers is None else Replicas(model, _relabelled(plan, self.device), peers)
         self._programs.accept_changes()
 
@@ -174,7 +175,7 @@ class Stages:
             factors = shares if scaler is None or not trains else scaler.scale(shares)
             factors = factors if replicas is None else factors * replicas.size  # they average their gradients
 
-            runs = defaultdict(list)  # torch wants one shape for all chunks of a run
+            runs = defaultdict(list)  # torch's schedules need all chunks of a run to have one shape
             for index, program in enumerate(programs):
                 if weights[index]:
                     runs[program].append(index)
@@ -183,9 +184,9 @@ class Stages:
             if replicas is not None:
                 loss = replicas.finish(loss)
         if trains and replicas is not None:
-            self._holdings.equalise_tied_gradients()
+            self._ownership.equalise_tied_gradients()
         if trains and scaler is not None and scaler.is_enabled():
-            self._holdings.share_overflow(self.device)
+            self._ownership.share_overflow(self.device)
         return StepResult(loss, total, losses, [None] * len(weights))
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -193,7 +194,7 @@ class Stages:
         for name, value in (("max_norm", max_norm), ("norm_type", norm_type)):
             if not float(value) > 0:
                 raise ValueError(f"{name} must be positive, not {value}.")
-        norm = self._holdings.gradient_norm(float(norm_type), self.device)
+        norm = self._ownership.gradient_norm(float(norm_type), self.device)
         nn.utils.clip_grads_with_norm_(self.model.parameters(), float(max_norm), norm)
         return norm
 
@@ -208,7 +209,7 @@ class Stages:
         """Return a channel to this stage's replicas. If those of any stage differ, every stage raises."""
         with Startup(self._channel.group, [self.device]).together():
             peers = Channel(replica_group, [self.device])
-            peers.check_alike(self._holdings.named_own())
+            peers.check_alike(self._ownership.named_own())
         return peers
 
     def _run(
@@ -218,7 +219,7 @@ class Stages:
         salt = channel.rank + (0 if self._replicas is None else self._replicas.rank * channel.size)
         used = {tensor for program in runs for tensor in program.users} if factors is not None else set()
         try:
-            with self._holdings.summing_tied_gradients(used), own_random_numbers(salt, self.device):
+            with self._ownership.summing_tied_gradients(used), own_random_numbers(salt, self.device):
                 for program, indexes in runs.items():
                     chunks = [pieces.chunks[index] for index in indexes]
                     own = program.run(
@@ -247,17 +248,17 @@ class Stages:
 
     def _check(self, programs: Sequence[Program], trains: bool) -> None:
         for program in dict.fromkeys(programs):
-            self._holdings.check(program.users)
+            self._ownership.check(program.users)
             if trains and not program.is_differentiable:
                 raise RuntimeError("The loss depends on no trainable parameter. To evaluate, use no_grad().")
         if len(programs) > 1:
             self._notices.batch_norm()
 
-    def _agree(self, description: object, complaint: str) -> None:
+    def _agree(self, description: object, difference: str) -> None:
         if self._channel.is_broken:
             raise RuntimeError("The ranks are out of step. Start them all again from the last checkpoint.")
         if (rank := first_to_differ(self._channel.compare([digest(description)]))) is not None:
-            raise ValueError(f"Ranks 0 and {rank} {complaint}.")
+            raise ValueError(f"Ranks 0 and {rank} {difference}.")
 
 
 def _resolve(device: str | int | torch.device | None) -> torch.device:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from pipehelper.placement.discover.parts import Part
 
-_MARK = "_pipehelper_dispatched"  # outlasts the hooks, so that a second pipeline keeps the placement too
+# This attribute stays when the hooks are removed, so that a second pipeline keeps the placement too.
+_MARK = "_pipehelper_dispatched"
 
 
 def _aligning_hooks(module: nn.Module) -> list[Any]:

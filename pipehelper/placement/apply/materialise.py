@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipehelper._torch import TorchDispatchMode
 from pipehelper.placement.discover.parts import tensors_of
 
-_BLANK = 0x5A  # every byte of an integer tensor that nothing has set; floating-point ones hold NaN
+_UNSET_BYTE = 0x5A  # every byte of an integer tensor that nothing has set; floating-point ones hold NaN
 
 
 def initialise(model: nn.Module, blank: Sequence[Tensor], undo: ExitStack) -> None:
@@ -26,7 +26,7 @@ def initialise(model: nn.Module, blank: Sequence[Tensor], undo: ExitStack) -> No
         if tensor.is_floating_point() or tensor.is_complex():
             tensor.fill_(torch.nan)
         else:
-            _bytes(tensor).fill_(_BLANK)
+            _bytes(tensor).fill_(_UNSET_BYTE)
     unset = set(blank)
     done: set[nn.Module] = set()
     owned: set[Tensor] = set()
@@ -40,15 +40,15 @@ def initialise(model: nn.Module, blank: Sequence[Tensor], undo: ExitStack) -> No
                 done.add(child)
                 visit(child, init_weights)
         own = dict(tensors_of(module, recurse=False))
-        with _stand_ins(module, [name for name, t in own.items() if t in owned or t not in unset]):
+        with _meta_placeholders(module, [name for name, t in own.items() if t in owned or t not in unset]):
             if init_weights is not None:
                 init_weights(module)
-            if reset is not None and (init_weights is None or any(map(_is_blank, own.values()))):
+            if reset is not None and (init_weights is None or any(map(_is_unset, own.values()))):
                 reset()
                 if init_weights is not None:
                     init_weights(module)
         for name, tensor in own.items():
-            if (new := getattr(module, name)) is not tensor:  # the initialiser made its own
+            if (new := getattr(module, name)) is not tensor:  # the initialiser replaced the tensor
                 tensor.copy_(new)
                 setattr(module, name, tensor)
         owned.update(own.values())
@@ -56,7 +56,7 @@ def initialise(model: nn.Module, blank: Sequence[Tensor], undo: ExitStack) -> No
     undo.callback(torch.set_rng_state, torch.get_rng_state())
     with _DrawOnHost(), torch.device("cpu"):
         visit(model, None)
-    if left := [name for name, tensor in tensors_of(model) if tensor in unset and _is_blank(tensor)]:
+    if left := [name for name, tensor in tensors_of(model) if tensor in unset and _is_unset(tensor)]:
         owner = type(model.get_submodule(left[0].rpartition(".")[0])).__name__
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         raise ValueError(
@@ -75,7 +75,7 @@ def _initialisers(module: nn.Module) -> tuple[Callable[[nn.Module], None] | None
 
 
 @contextmanager
-def _stand_ins(module: nn.Module, names: Sequence[str]) -> Iterator[None]:
+def _meta_placeholders(module: nn.Module, names: Sequence[str]) -> Iterator[None]:
     """Hide tensors from an initialiser: those that have values already, such as a tied head's weight."""
     hidden = {name: getattr(module, name) for name in names}
     for name, tensor in hidden.items():
@@ -92,12 +92,12 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-def _is_blank(tensor: Tensor) -> bool:
+def _is_unset(tensor: Tensor) -> bool:
     if tensor.is_meta or not tensor.numel():
         return False
     if tensor.is_floating_point() or tensor.is_complex():
-        return bool(tensor.sum().isnan() and tensor.isnan().any())  # the sum needs no memory
-    return bool((_bytes(tensor) == _BLANK).all())
+        return bool(tensor.sum().isnan() and tensor.isnan().any())  # the sum is tried first: it needs no mask
+    return bool((_bytes(tensor) == _UNSET_BYTE).all())
 
 
 class _DrawOnHost(TorchDispatchMode):

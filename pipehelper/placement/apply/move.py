@@ -45,7 +45,7 @@ def place(
         later_undo.push(steps)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
-            module.flatten_parameters()  # cuDNN wants them in one block
+            module.flatten_parameters()  # cuDNN needs an RNN's weights in one block of memory
 
 
 def homes(model: nn.Module, plan: Plan) -> dict[Tensor, torch.device]:
@@ -83,16 +83,18 @@ def _replace(tensor: Tensor, contents: Tensor, undo: ExitStack) -> None:
     fill(tensor, contents)
     if source.type in ("cpu", "meta"):
         undo.callback(fill, tensor, old)
-    else:  # keeping the old copy would crowd its device; the way back is through the host, the surest link
+    else:
+        # Keeping the old copy would take memory on its device. So an undo copies the tensor back, by way of
+        # the host, which works even where a direct link between the devices does not.
         undo.callback(lambda: fill(tensor, tensor.detach().cpu().to(source)))
 
 
 def fill(tensor: Tensor, contents: Tensor) -> None:
     """Give a tensor other contents, on any device. Whoever holds the object sees them."""
-    if type(contents) is not Tensor:  # `.data` does not reach inside a subclass
+    if type(contents) is not Tensor:  # setting `.data` would not replace a subclass's inner tensors
         contents = nn.Parameter(contents, False) if isinstance(tensor, nn.Parameter) else contents
         torch.utils.swap_tensors(tensor, contents.requires_grad_(tensor.requires_grad))
-    elif tensor.is_meta or contents.is_meta:  # nor does it cross to the meta device
+    elif tensor.is_meta or contents.is_meta:  # `.data` cannot move to or from the meta device
         swap_contents(tensor, contents.detach().requires_grad_(tensor.requires_grad))
     else:
         tensor.data = contents

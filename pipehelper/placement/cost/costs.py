@@ -44,9 +44,9 @@ class Cost:
     def work(self) -> float:
         return self.forward + self.input + self.weight
 
-    def paid(self, recomputed: bool) -> Cost:
-        """The cost as a step will pay it, given whether the part runs again instead of keeping anything."""
+    def effective(self, recomputed: bool) -> Cost:
+        """The cost in a real step, given whether the part runs again instead of keeping anything."""
         if not recomputed or not self.input + self.weight:
-            return replace(self, cached=0)  # what it keeps includes the cache
+            return replace(self, cached=0)  # `kept` already includes the cache, which must not count twice
         working = self.working + self.kept - self.received
         return replace(self, input=self.input + self.forward, kept=self.received, working=working, retained=0)

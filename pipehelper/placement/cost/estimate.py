@@ -71,13 +71,14 @@ def _rescalings(tower: Sequence[Part]) -> list[float]:
     """By how much each part changes the number of positions."""
 
     def stride(part: Part, kinds: tuple[type[nn.Module], ...]) -> int:
-        # A shortcut repeats its block's stride, so take one.
+        # A residual shortcut has the same stride as its block, so take the largest instead of the product.
         return max([1, *(_volume(module) for module in _modules(part) if isinstance(module, kinds))])
 
     factors = [stride(part, _GROWING) / stride(part, _SHRINKING) for part in tower]
     layers = [index for index, part in enumerate(tower) if part.is_layer]
     down = [index for index in layers if _list_of(tower[index]) == _list_of(tower[layers[0]])]
-    # A U-Net grows only back to where it began. If its first list shows no shrinking, a function did that.
+    # A U-Net upsamples only back to its input's size. If no module of its first list downsamples, the forward
+    # must do so with a function, so assume that those layers shrink by as much as the later ones grow.
     if len(down) < len(layers) and all(factors[index] == 1 for index in down):
         growth = max(1, math.prod(factors[down[-1] :]))
         for index in down:
@@ -87,6 +88,6 @@ def _rescalings(tower: Sequence[Part]) -> list[float]:
 
 def _volume(module: nn.Module) -> int:
     stride = vars(module)["stride"]
-    if isinstance(stride, int):  # pooling keeps it as given
+    if isinstance(stride, int):  # unlike a convolution, a pooling module does not expand it to a tuple
         return stride ** next(dims for kind, dims in _POOLS.items() if isinstance(module, kind))
     return math.prod(stride)

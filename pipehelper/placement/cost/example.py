@@ -19,7 +19,7 @@ from pipehelper.placement.discover.parts import Part
 _MOST_CHUNKS = 256
 
 
-class Appraiser:
+class CostEstimator:
     """Answers what the parts cost for a number of chunks, in training or not, measuring each case once.
 
     Args:
@@ -70,7 +70,7 @@ class Appraiser:
             chunk = max(self.cut(chunks), key=_size)
             try:
                 found = measure(self._model, self._parts, chunk, self._compute_loss, self._device, training)
-            except Exception as error:  # whatever the model raises on tensors without data
+            except Exception as error:  # a model may raise anything when its tensors hold no data
                 reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
                 warn(f"The example could not be measured ({reason}). The plan counts no activations.")
                 self._example = None

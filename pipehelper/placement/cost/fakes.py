@@ -12,12 +12,13 @@ from pipehelper._torch import GROUPED_MM, ITEM, fake_sibling, is_fake
 
 aten = torch.ops.aten
 
+# Operators that pick indices by score. They run on real random scores, unless the scores are too many.
 _CHOICES = (aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min)
-_MOST_SCORES = 2**24  # that a choice may look at and still be made for real
+_MOST_SCORES = 2**24
 _META = torch.device("meta")
 
 
-class _Recipe(NamedTuple):
+class _ResultSpec(NamedTuple):
     """How to make an operator's result again. It is a view of the first argument unless it has `size`."""
 
     size: int | None
@@ -36,11 +37,11 @@ class _Recipe(NamedTuple):
         return fake_sibling(first, meta)
 
 
-class Runner:
-    """Calls operators. Layers repeat each other's, so it remembers the shapes of their results."""
+class FakeOpRunner:
+    """Calls operators. Layers repeat the same calls, so it caches the shapes of the results."""
 
     def __init__(self) -> None:
-        self._recipes: dict[Hashable, _Recipe] = {}
+        self._specs: dict[Hashable, _ResultSpec] = {}
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         first = args[0] if args else None
@@ -49,13 +50,13 @@ class Runner:
         if func is aten.index.Tensor:  # with real positions for a real mask, the result has a known shape
             args = (first, [position for index in args[1] for position in _positions(index)])
         key = (func, _describe(args), _describe(tuple(kwargs.items())))
-        if (recipe := self._recipes.get(key)) is not None:
-            return recipe.make(first)
+        if (spec := self._specs.get(key)) is not None:
+            return spec.make(first)
         result = _call(func, first, args[1:], kwargs)
         if isinstance(result, Tensor) and is_fake(result) and _is_repeatable(func, first, result):
             storage = result.untyped_storage()
             size = None if storage is first.untyped_storage() else storage.nbytes()
-            self._recipes[key] = _Recipe(
+            self._specs[key] = _ResultSpec(
                 size, result.dtype, result.storage_offset(), result.shape, result.stride()
             )
         return result
@@ -84,7 +85,7 @@ def _describe(value: Any) -> tuple[Any, ...]:
 def _call(func: Any, first: Tensor, rest: Any, kwargs: Any) -> Any:
     if func is ITEM:
         return torch.zeros((), dtype=first.dtype).item()
-    if func is GROUPED_MM and first.dtype != torch.bfloat16:  # all that its fake form takes
+    if func is GROUPED_MM and first.dtype != torch.bfloat16:  # its fake kernel accepts only bfloat16
         return func(first.bfloat16(), rest[0].bfloat16(), *rest[1:], **kwargs).to(first.dtype)
     result = func(first, *rest, **kwargs)
     if func.overloadpacket not in _CHOICES or not first.is_floating_point() or first.numel() > _MOST_SCORES:

@@ -26,7 +26,7 @@ _MEASURING = ContextVar("measuring", default=False)
 
 
 def is_measuring() -> bool:
-    """Whether this thread runs a model only to measure it. Gates then call straight through."""
+    """Whether this thread runs a model only to measure it. Wrapped layers then run as plain ones."""
     return _MEASURING.get()
 
 
@@ -76,10 +76,10 @@ def measure(
         torch.autograd.set_multithreading_enabled(False),
         warnings.catch_warnings(action="ignore"),
     ):
-        torch.default_generator.manual_seed(0)  # LayerDrop must not make the plan vary
-        ghost, twins = ghost_of(model, device)
-        run = _Run(ghost.train(training), parts, twins)
-        has_loss = run.play(map_tensors(lambda tensor: _fresh(tensor, device), chunk), compute_loss)
+        torch.default_generator.manual_seed(0)  # a model that skips layers at random must always get one plan
+        fake_model, copies = fake_copy(model, device)
+        run = _Run(fake_model.train(training), parts, copies)
+        has_loss = run.execute(map_tensors(lambda tensor: _fresh(tensor, device), chunk), compute_loss)
     costs = run.meter.costs()
     return Measurement({parts[index]: costs[index] for index in run.order()}, has_loss)
 
@@ -88,43 +88,43 @@ def _fresh(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
 
 
-def ghost_of(model: nn.Module, device: torch.device) -> tuple[nn.Module, dict[int, Any]]:
+def fake_copy(model: nn.Module, device: torch.device) -> tuple[nn.Module, dict[int, Any]]:
     """Copy a model without its data. Also returns the copy of each object, by the original's id."""
-    twins: dict[int, Any] = {}
+    copies: dict[int, Any] = {}
     weights = [*model.parameters(), *model.buffers()]
     computed = [
         v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor) and not v.is_leaf
     ]
     with fake_tensor_mode():
         for tensor in (*weights, *computed):
-            twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-            twins[id(tensor)] = (
-                nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            copies[id(tensor)] = (
+                nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
             )
-    return copy.deepcopy(model, twins), twins
+    return copy.deepcopy(model, copies), copies
 
 
 class _Run:
-    """One pass over the ghost of a model, which tells the meter whose turn it is."""
+    """One pass over a fake model, which tells the meter which part is running."""
 
-    def __init__(self, ghost: nn.Module, parts: Sequence[Part], twins: Mapping[int, Any]) -> None:
-        self._ghost = ghost
-        self._weights = [[twins[id(tensor)] for tensor in part.tensors] for part in parts]
+    def __init__(self, fake_model: nn.Module, parts: Sequence[Part], copies: Mapping[int, Any]) -> None:
+        self._fake_model = fake_model
+        self._weights = [[copies[id(tensor)] for tensor in part.tensors] for part in parts]
         users = Counter(weight for weights in self._weights for weight in weights)
         tied = [weight for weight, count in users.items() if count > 1]
-        self.meter = Meter(len(parts), (*ghost.parameters(), *ghost.buffers()), tied)
+        self.meter = Meter(len(parts), (*fake_model.parameters(), *fake_model.buffers()), tied)
         self._visits = [0]
         self._markers: list[Tensor] = []
         positions: dict[nn.Module, list[int]] = {}
         for index, part in enumerate(parts):
             if part.module is not None:
-                positions.setdefault(twins[id(part.module)], []).append(index)
+                positions.setdefault(copies[id(part.module)], []).append(index)
         for module, indexes in positions.items():
-            module.forward = self._announcing(module.forward, indexes)
+            module.forward = self._tracking(module.forward, indexes)
 
-    def _announcing(self, forward: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
-        def announce(*args: Any, **kwargs: Any) -> Any:
-            if self.meter.backward:  # the model's own checkpointing calls again
+    def _tracking(self, forward: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            if self.meter.backward:  # the model's own checkpointing is running this part again
                 self.meter.replayed = True
                 return forward(*args, **kwargs)
             self._enter(positions[0], (args, kwargs))
@@ -133,10 +133,11 @@ class _Run:
             self.meter.leave((args, kwargs))
             return output
 
-        return announce
+        return tracked
 
     def _enter(self, part: int, arguments: Any) -> None:
-        # One thread runs autograd's nodes newest first, so this one runs when the part's own are done.
+        # On one thread, autograd runs its nodes newest first. A node made just before the part therefore runs
+        # just after the part's backward, and its hook tells the meter that the previous part is next.
         with torch.enable_grad():
             marker = torch.empty(0, device="cpu", requires_grad=True).clone()
         marker.register_hook(lambda _, previous=self._visits[-1]: self.meter.return_to(previous))
@@ -144,14 +145,14 @@ class _Run:
         self._visits.append(part)
         self.meter.enter(part, arguments)
 
-    def play(self, chunk: Any, compute_loss: ComputeLoss | None) -> bool:
+    def execute(self, chunk: Any, compute_loss: ComputeLoss | None) -> bool:
         """Run forward, and backward if gradients are on. Returns whether there was a loss."""
-        for parameter in self._ghost.parameters():
-            if parameter.requires_grad:  # gradients are counted with the weights
+        for parameter in self._fake_model.parameters():
+            if parameter.requires_grad:  # drop each gradient, since the memory model counts those itself
                 parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
         with self.meter, torch.autograd.graph.saved_tensors_hooks(self.meter.save, lambda saved: saved):
-            result, has_loss = _call(self._ghost, chunk, compute_loss)
-            self.meter.turn_back()
+            result, has_loss = _call(self._fake_model, chunk, compute_loss)
+            self.meter.end_forward()
             roots = [tensor for tensor in dense_tensors(result) if tensor.requires_grad]
             if roots and torch.is_grad_enabled():
                 roots += self._markers

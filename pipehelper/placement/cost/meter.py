@@ -14,7 +14,7 @@ from torch import Tensor
 from pipehelper._torch import CAST, GROUPED_MM, UNSAFE_VIEW, TorchDispatchMode, flop_formula
 from pipehelper.batch import leaves
 from pipehelper.placement.cost.costs import WORTH_DEFERRING, Cost
-from pipehelper.placement.cost.fakes import Runner
+from pipehelper.placement.cost.fakes import FakeOpRunner
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ _PER_BYTE_IN_HALF, _PER_BYTE = 100, 10
 
 
 @dataclass
-class _Account(Cost):
+class _RunningCost(Cost):
     """A part's cost while it is being counted. The lists hold the forward pass, then the backward pass."""
 
     flops: list[float] = field(default_factory=lambda: [0, 0])
@@ -45,12 +45,12 @@ class _Account(Cost):
 @dataclass
 class _Allocation:
     size: int
-    account: _Account
+    part_cost: _RunningCost
     visit: int
     saved: bool = False
 
-    def write_off(self) -> None:
-        self.account.live -= self.size
+    def release(self) -> None:
+        self.part_cost.live -= self.size
         self.size = 0
 
 
@@ -59,7 +59,7 @@ def dense_tensors(tree: Any) -> list[Tensor]:
 
 
 def _key(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage())  # the object lives exactly as long as the memory
+    return id(tensor.untyped_storage())  # a storage object lives as long as its memory, so its id is unique
 
 
 class Meter(TorchDispatchMode):
@@ -73,16 +73,16 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, parts: int, weights: Iterable[Tensor], tied: Iterable[Tensor]) -> None:
         super().__init__()
-        self._accounts = [_Account() for _ in range(parts)]
-        self._account = self._accounts[0]
-        self._gradients = _Account()  # they flow through whichever part is current
+        self._running = [_RunningCost() for _ in range(parts)]
+        self._current = self._running[0]
+        self._gradients = _RunningCost()  # activations' gradients count towards whichever part is running
         self._weights = {_key(weight): weight.requires_grad for weight in weights}
         self._tied_shapes = [sorted(weight.shape) for weight in tied if weight.requires_grad]
         self._tied_gradients: list[_Allocation] = []
         self._allocations: dict[int, _Allocation] = {}
         self._linear_inputs: set[tuple[int, int]] = set()
         self._half, self._training = False, torch.is_grad_enabled()
-        self._run = Runner()
+        self._run = FakeOpRunner()
         self.visit = 0
         self.backward = False
         self.replayed = False
@@ -90,17 +90,17 @@ class Meter(TorchDispatchMode):
 
     def enter(self, part: int, arguments: Any) -> None:
         """Charge `part` from now on. Its fresh arguments become its own: they would be on its device."""
-        self._account = account = self._accounts[part]
+        self._current = part_cost = self._running[part]
         for key, tensor in {_key(tensor): tensor for tensor in dense_tensors(arguments)}.items():
             allocation = self._allocations.get(key)
             if allocation is not None and allocation.visit == self.visit:
-                allocation.account.live -= allocation.size
-                allocation.account.retained += allocation.size * allocation.saved
-                allocation.account = account
-                account.live += allocation.size
-                account.received += allocation.size
+                allocation.part_cost.live -= allocation.size
+                allocation.part_cost.retained += allocation.size * allocation.saved
+                allocation.part_cost = part_cost
+                part_cost.live += allocation.size
+                part_cost.received += allocation.size
             elif key not in self._weights and self._training:
-                account.shared += min(tensor.nbytes, tensor.untyped_storage().nbytes())
+                part_cost.shared += min(tensor.nbytes, tensor.untyped_storage().nbytes())
         self.visit += 1
 
     def leave(self, arguments: Any) -> None:
@@ -108,7 +108,7 @@ class Meter(TorchDispatchMode):
         for key in {_key(leaf) for leaf in leaves(arguments, caches=True) if isinstance(leaf, Tensor)}:
             allocation = self._allocations.get(key)
             if self._training and allocation is not None and allocation.visit == self.visit:
-                self._account.cached += allocation.size
+                self._current.cached += allocation.size
 
     def save(self, tensor: Tensor) -> Tensor:
         """Note that autograd keeps a tensor for the backward pass."""
@@ -116,18 +116,19 @@ class Meter(TorchDispatchMode):
             allocation.saved = True
         return tensor
 
-    def turn_back(self) -> None:
+    def end_forward(self) -> None:
         """End the forward pass: what is alive now waits for the backward pass, or is the result."""
         self.backward = True
-        for account in self._accounts:
-            account.kept = account.live
+        for part_cost in self._running:
+            part_cost.kept = part_cost.live
 
     def return_to(self, part: int) -> None:
         """Charge `part` for what the backward pass does next."""
-        self._account = self._accounts[part]
-        # Here a tied weight's gradient waits for its other users. In a pipeline it stays where it was made.
+        self._current = self._running[part]
+        # In this run, autograd keeps a tied weight's gradient until its other users have added theirs. In a
+        # pipeline it stays on the device that made it, so it must not count towards the earlier parts.
         while self._tied_gradients:
-            self._tied_gradients.pop().write_off()
+            self._tied_gradients.pop().release()
 
     def first_visit_using(self, tensors: Iterable[Tensor]) -> int | None:
         """The visit during which one of these weights was first read."""
@@ -136,11 +137,11 @@ class Meter(TorchDispatchMode):
     def costs(self) -> list[Cost]:
         """One for each part."""
         per_byte = _PER_BYTE_IN_HALF if self._half else _PER_BYTE
-        return [account.close(per_byte, self.replayed) for account in self._accounts]
+        return [part_cost.close(per_byte, self.replayed) for part_cost in self._running]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim":  # a fake tensor is asked for its device
+        if func.namespace == "prim":  # these only read a fake tensor's device, and do no work
             return func(*args, **kwargs)
         inputs = dense_tensors((args, kwargs))
         result = self._run(func, args, kwargs)
@@ -158,23 +159,23 @@ class Meter(TorchDispatchMode):
         for output in outputs:
             if (key := _key(output)) not in known and key not in self._allocations:
                 self._allocate(output)
-        self._charge(func, args, kwargs, result, trains, inputs, outputs)
-        account = self._account
-        account.peak = max(account.peak, account.live + self._gradients.live)
+        self._count_work(func, args, kwargs, result, trains, inputs, outputs)
+        part_cost = self._current
+        part_cost.peak = max(part_cost.peak, part_cost.live + self._gradients.live)
         return result
 
-    def _charge(
+    def _count_work(
         self, func: Any, args: Any, kwargs: Any, result: Any, trains: bool, inputs: Any, outputs: Any
     ) -> None:
-        account = self._account
+        part_cost = self._current
         flops = _flops(func, args, kwargs, result)
         activations = [tensor for tensor in inputs if _key(tensor) not in self._weights]
         if not flops:
             if func is not UNSAFE_VIEW and "empty" not in func.name():
-                account.traffic[self.backward] += sum(tensor.nbytes for tensor in (*activations, *outputs))
+                part_cost.traffic[self.backward] += sum(tensor.nbytes for tensor in (*activations, *outputs))
             return
-        account.flops[self.backward] += flops
-        account.weight += flops * trains
+        part_cost.flops[self.backward] += flops
+        part_cost.weight += flops * trains
         self._half |= outputs[0].element_size() <= 2
         if trains and func in (aten.mm.default, aten.addmm.default):
             # To put off its weight gradient, a linear layer holds its input and the gradient of its output.
@@ -183,30 +184,30 @@ class Meter(TorchDispatchMode):
             ]
             self._linear_inputs.update((self.visit, _key(tensor)) for tensor in unseen)
             size = sum(tensor.nbytes for tensor in (*unseen, *outputs))
-            account.deferred += size
-            account.slight += size * (args[-1].numel() < WORTH_DEFERRING)
+            part_cost.deferred += size
+            part_cost.slight += size * (args[-1].numel() < WORTH_DEFERRING)
 
     def _note_cast(self, cast: Tensor, trains: bool) -> None:
-        """Autocast's copy of a weight serves every chunk of a step."""
-        self._account.casts += cast.nbytes
+        """Count autocast's copy of a weight apart from activations, since all chunks of a step share it."""
+        self._current.casts += cast.nbytes
         self._weights[_key(cast)] = trains
-        weakref.finalize(cast.untyped_storage(), self._forget_cast, _key(cast), self._account, cast.nbytes)
+        weakref.finalize(cast.untyped_storage(), self._forget_cast, _key(cast), self._current, cast.nbytes)
 
-    def _forget_cast(self, key: int, account: _Account, size: int) -> None:
+    def _forget_cast(self, key: int, part_cost: _RunningCost, size: int) -> None:
         del self._weights[key]
-        account.casts -= 0 if self.backward else size
+        part_cost.casts -= 0 if self.backward else size
 
     def _allocate(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        account = self._gradients if self.backward else self._account
-        account.live += storage.nbytes()
-        self._allocations[id(storage)] = allocation = _Allocation(storage.nbytes(), account, self.visit)
+        part_cost = self._gradients if self.backward else self._current
+        part_cost.live += storage.nbytes()
+        self._allocations[id(storage)] = allocation = _Allocation(storage.nbytes(), part_cost, self.visit)
         if self.backward and sorted(tensor.shape) in self._tied_shapes:
             self._tied_gradients.append(allocation)
         weakref.finalize(storage, self._free, id(storage))
 
     def _free(self, key: int) -> None:
-        self._allocations.pop(key).write_off()
+        self._allocations.pop(key).release()
 
 
 def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:

@@ -18,7 +18,7 @@ LayerLists = str | nn.Module | Iterable[str | nn.Module]
 Recompute = bool | int | str | nn.Module | Iterable[int | str | nn.Module]
 
 _LISTS = (nn.ModuleList, nn.Sequential)
-_SIDE_BY_SIDE = re.compile(r"(^|_)(experts?|heads|branches)$")  # lists that no activation runs through
+_SIDE_BY_SIDE = re.compile(r"(^|_)(experts?|heads|branches)$")  # their entries run side by side
 
 
 def qualify(owner: str, key: object) -> str:
@@ -89,7 +89,7 @@ def _outermost_lists(name: str, module: nn.Module) -> Iterator[Named]:
         yield name, module
     else:
         for child in children(name, module):
-            if not child[0].endswith("parametrizations"):  # a computed weight keeps its steps in a list
+            if not child[0].endswith("parametrizations"):  # torch's list of steps for a computed weight
                 yield from _outermost_lists(*child)
 
 

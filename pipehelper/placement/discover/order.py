@@ -1,6 +1,6 @@
 """Guess, without running it, in which order a module's forward uses its attributes.
 
-Registration order misleads: many models register last what they use first. Their code is a better witness.
+Registration order misleads: many models register last what they use first. Their source is a better guide.
 A wrong guess costs copies between devices, never correctness.
 """
 
@@ -16,13 +16,13 @@ from torch import nn
 
 Path = tuple[str, ...]  # `self.a.b` is ("a", "b")
 
-_LOOP: Path = ()  # stands among the paths where a loop ends
+_LOOP: Path = ()  # an empty path marks the end of a loop in a list of paths
 _NO_USE = {"dtype", "device", "shape"}  # reading these computes nothing
 
 
 def mentions(module: nn.Module) -> tuple[Path, ...]:
     """The attributes of `self` that the module's forward uses, in order, those of its methods included."""
-    kind: type = type(module)  # not the instance's forward, which may be a gate
+    kind: type = type(module)  # not the instance's forward, which a pipeline may have wrapped
     return _mentions(kind)
 
 
@@ -52,7 +52,7 @@ def _read(code: CodeType) -> list[Path]:
     try:
         source = inspect.getsource(code)
         tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-    except (OSError, SyntaxError):  # typed at a prompt: the compiler's list of names is the next best
+    except (OSError, SyntaxError):  # there is no source, as at a prompt, so use the bytecode's names
         return [path for name in code.co_names for path in ((name,), _LOOP)]
     return list(_paths(tree, code.co_varnames[0]))
 

@@ -41,7 +41,8 @@ def tensors_of(module: nn.Module, prefix: str = "", recurse: bool = True) -> Ite
 def find_parts(model: nn.Module, layers: Collection[str]) -> list[Part]:
     """List the parts in the order in which the model's code seems to use them."""
     goes_with = companions(model, layers)
-    layers = frozenset(layers)  # only names: `walk` refers to itself, and would keep the modules alive
+    # Keep only the names. `walk` is a reference cycle, and would keep any modules that it captures alive.
+    layers = frozenset(layers)
     opened = {
         name[:end] for name in (*layers, *goes_with) for end, letter in enumerate(name) if letter == "."
     }
@@ -80,7 +81,7 @@ def edges_between(parts: Sequence[Part]) -> list[int]:
     for before, after in pairwise(layers):
         # An encoder's last norm stays with the encoder, and the decoder's embedding goes with the decoder.
         edge, left, right = after, parts[before], parts[after]
-        while edge > before + 1 and _kin(parts[edge - 1], right) >= _kin(parts[edge - 1], left):
+        while edge > before + 1 and _closeness(parts[edge - 1], right) >= _closeness(parts[edge - 1], left):
             edge -= 1
         edges.append(edge)
     if any(part.module is not None for part in parts[layers[-1] + 1 :]):
@@ -88,7 +89,7 @@ def edges_between(parts: Sequence[Part]) -> list[int]:
     return [*edges, len(parts)]
 
 
-def _kin(part: Part, layer: Part) -> tuple[int, bool]:
+def _closeness(part: Part, layer: Part) -> tuple[int, bool]:
     """How close the two are in the module tree, and whether they have one index in their lists."""
     one, other = part.name.split("."), layer.name.split(".")
     shared = sum(takewhile(bool, map(operator.eq, one, other)))

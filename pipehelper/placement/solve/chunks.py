@@ -15,19 +15,22 @@ _LEAST_WORK_ON_CPU, _LEAST_WORK_ON_ACCELERATOR = 1e7, 5e10
 
 
 def most_chunks(workers: Sequence[torch.device]) -> int:
-    """For a large batch. One worker has nothing to overlap."""
+    """The number of chunks for a large batch. It is 1 for a lone worker, which has nothing to overlap."""
     return 1 if len(workers) == 1 else CHUNKS_PER_DEVICE * len(workers)
 
 
 def default_chunks(main: Tensor, workers: Sequence[torch.device], layer_parameters: float) -> int:
-    """From shapes alone, never from timings: the chunks decide dropout's masks and BatchNorm's batches.
+    """Choose the number of chunks from the batch's shape.
+
+    Timings are never used: chunks decide dropout's masks and BatchNorm's batches, so results would vary.
 
     Args:
         main: The tensor that defines the batch's rows.
         workers: The device of each worker that has a stage.
         layer_parameters: The mean number of parameters in a layer.
     """
-    # Ids are a token each. Floats are channels of pixels, or else features of tokens.
+    # Count tokens or pixels. An integer is one token. Floats are divided by the channels of an image
+    # (dimension 1), or else by the features of a token (the last dimension).
     width = 1 if not main.is_floating_point() or main.dim() < 2 else main.shape[1 if main.dim() > 3 else -1]
     work = main.numel() / max(1, width) * layer_parameters
     on_cpu = all(device.type == "cpu" for device in workers)

@@ -24,7 +24,7 @@ def best_cut(items: int, parts: int, load: Load, least: int = 1) -> list[int] | 
     Returns:
         The `parts + 1` edges, from 0 to `items`, or None if every cut has an infinite load.
     """
-    # Any cut bounds the search, and an even one is seldom far from the best.
+    # The largest load of any cut is an upper bound that prunes the search. An even cut gives a tight one.
     even = pairwise(items * index // parts for index in range(parts + 1))
     bound = max(load(index, start, stop) for index, (start, stop) in enumerate(even))
     found = _search(items, parts, load, least, bound, max)
@@ -80,11 +80,11 @@ def split_evenly(costs: Sequence[float], parts: int, head_starts: Sequence[float
     if not all(0 <= cost < math.inf for cost in (*costs, *carried)):
         raise ValueError("costs must be finite and not negative.")
     sums = [0.0, *accumulate(costs)]
-    # A trace of a cost per item spreads those that cost nothing.
-    trace = 1e-9 * (sums[-1] + max(carried)) / max(1, len(costs)) or 1.0
+    # A tiny cost for every item makes the cut spread those that cost nothing, instead of bunching them.
+    epsilon = 1e-9 * (sums[-1] + max(carried)) / max(1, len(costs)) or 1.0
 
     def load(index: int, start: int, stop: int) -> float:
-        return carried[index] + (sums[stop] - sums[start]) + trace * (stop - start)
+        return carried[index] + (sums[stop] - sums[start]) + epsilon * (stop - start)
 
     edges = best_cut(len(costs), parts, load, least=0)
     assert edges is not None  # every load is finite

@@ -11,7 +11,7 @@ from itertools import accumulate, filterfalse, islice, pairwise, permutations
 
 from pipehelper.placement.cost.costs import Cost
 from pipehelper.placement.discover.parts import Part, edges_between
-from pipehelper.placement.memory import OPTIMIZERS, Footprint, Ledger, Moment, fullest_moments
+from pipehelper.placement.memory import OPTIMIZERS, Footprint, MemoryModel, PeakCandidate, peak_candidates
 from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
 from pipehelper.placement.solve.partition import Load, best_cut
 from pipehelper.schedules import Costs, Schedule, auto, build, forward_only, simulate
@@ -24,20 +24,20 @@ _TRIALS = 8  # cuts that are simulated for each layer that is passed on
 
 
 @dataclass(frozen=True)
-class Problem:
-    """All that decides a cut.
+class PartitionProblem:
+    """Everything that decides where a model is cut into stages.
 
     Attributes:
         parts: In order of use.
         costs: One per part, as if nothing were recomputed.
-        recomputed: The names of the layers that are.
+        recomputed: The names of the layers that run again in the backward pass.
         layout: The worker of each stage.
         speeds: One per worker.
         limits: Bytes, one per worker.
-        schedule: Its name.
-        chunks: In one step.
+        schedule: The schedule's name.
+        chunks: The number of chunks in one step.
         optimizer: A key of `OPTIMIZERS`.
-        fixed: The cut, if it is not ours to choose.
+        fixed: The cut, if the user's balance or accelerate has already decided it.
         in_flight: The chunks that each worker may hold under the automatic schedule, if the user has said.
     """
 
@@ -52,58 +52,61 @@ class Problem:
     optimizer: str
     fixed: Bounds | None = None
     in_flight: Sequence[int] | None = None
-    _lacks: dict[Hashable, float] = field(default_factory=dict, init=False)  # a search asks again and again
+    # The search asks about the same stages many times.
+    _shortfall_cache: dict[Hashable, float] = field(default_factory=dict, init=False)
 
     @cached_property
-    def paid(self) -> list[Cost]:
+    def effective(self) -> list[Cost]:
         """The costs under this schedule, with recomputation."""
-        # The automatic schedule puts nothing off in a stage that recomputes.
+        # The automatic schedule defers no weight gradient in a stage that recomputes, because deferring
+        # would keep the activations that recomputing is meant to drop.
         everywhere = all(part.name in self.recomputed for part in self.parts if part.is_layer)
-        paid = []
+        effective = []
         for part, cost in zip(self.parts, self.costs, strict=True):
             recomputed = part.name in self.recomputed
             if traits(self.schedule).is_tuned:
                 cost = replace(cost, deferred=0 if recomputed or everywhere else cost.deferred - cost.slight)
-            paid.append(cost.paid(recomputed))
-        return paid
+            effective.append(cost.effective(recomputed))
+        return effective
 
     @cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger(self.parts, self.paid, OPTIMIZERS[self.optimizer], len(self.layout))
+    def _memory_model(self) -> MemoryModel:
+        return MemoryModel(self.parts, self.effective, OPTIMIZERS[self.optimizer], len(self.layout))
 
     @cached_property
     def _work(self) -> list[float]:
-        total = sum(cost.work for cost in self.paid)
-        trace = 1e-9 * total / len(self.parts) or 1.0  # spreads the parts that cost nothing
-        return [0.0, *accumulate(cost.work + trace for cost in self.paid)]
+        total = sum(cost.work for cost in self.effective)
+        # A tiny cost for every part makes the cut spread those that cost nothing, instead of bunching them.
+        epsilon = 1e-9 * total / len(self.parts) or 1.0
+        return [0.0, *accumulate(cost.work + epsilon for cost in self.effective)]
 
     @cached_property
     def _holds_activations(self) -> bool:
         return self.optimizer != "none" and any(cost.kept or cost.working for cost in self.costs)
 
     @cached_property
-    def _moments(self) -> list[list[Moment]]:
+    def _candidates(self) -> list[list[PeakCandidate]]:
         """For each worker, when its memory may peak."""
         workers = range(len(self.limits))
         if not any(cost.kept or cost.working for cost in self.costs):
             return [[] for _ in workers]
-        if not self._holds_activations:  # what stays in inference is the output, and that of every chunk
-            return [self._holding(worker, self.chunks) for worker in workers]
+        if not self._holds_activations:  # inference keeps only outputs, but it keeps those of every chunk
+            return [self._candidates_holding(worker, self.chunks) for worker in workers]
         if traits(self.schedule).is_tuned:
-            return [self._holding(worker, self.reserved_chunks(worker)) for worker in workers]
-        return self._moments_of(build(self.schedule, tuple(self.layout), self.chunks))
+            return [self._candidates_holding(worker, self.reserved_chunks(worker)) for worker in workers]
+        return self._candidates_of(build(self.schedule, tuple(self.layout), self.chunks))
 
-    def _moments_of(self, schedule: Schedule) -> list[list[Moment]]:
+    def _candidates_of(self, schedule: Schedule) -> list[list[PeakCandidate]]:
         orders = [*schedule.orders, *[()] * (len(self.limits) - len(schedule.orders))]
-        return list(map(fullest_moments, orders))
+        return list(map(peak_candidates, orders))
 
-    def _holding(self, worker: int, chunks: int) -> list[Moment]:
-        """The extremes of any order that holds so many chunks: all waiting, or all with work put off."""
+    def _candidates_holding(self, worker: int, chunks: int) -> list[PeakCandidate]:
+        """The worst cases for so many chunks: all await their backward, or all their weight gradients."""
         stages = [stage for stage, owner in enumerate(self.layout) if owner == worker]
         others = min(chunks, self.chunks) - 1
         waiting, deferred = ((s, others, 0) for s in stages), ((s, 0, others) for s in stages)
         return [
-            Moment(stage, split, held)
+            PeakCandidate(stage, split, held)
             for held in (tuple(waiting), tuple(deferred))[: 1 + self._holds_activations]
             for stage in stages
             for split in (False, True)[: 1 + self._holds_activations]
@@ -120,15 +123,19 @@ class Problem:
             stage: range(*span) for stage, span in enumerate(pairwise(cut)) if self.layout[stage] == worker
         }
 
-    def _footprints(self, cut: Bounds, moments: Sequence[Sequence[Moment]]) -> list[Footprint]:
-        return [self._ledger.footprint(self._spans(cut, worker), own) for worker, own in enumerate(moments)]
+    def _footprints(self, cut: Bounds, candidates: Sequence[Sequence[PeakCandidate]]) -> list[Footprint]:
+        return [
+            self._memory_model.footprint(self._spans(cut, worker), own)
+            for worker, own in enumerate(candidates)
+        ]
 
     def shortfalls(self, cut: Bounds) -> list[float]:
         """The bytes that each worker lacks."""
         spans = list(pairwise(cut))
         own = [*stages_by_device(self.layout), *[[]] * len(self.limits)]
         return [
-            self._lack(worker, *((s, *spans[s]) for s in own[worker])) for worker in range(len(self.limits))
+            self._shortfall(worker, *((s, *spans[s]) for s in own[worker]))
+            for worker in range(len(self.limits))
         ]
 
     @cached_property
@@ -139,24 +146,26 @@ class Problem:
         if self.fixed:
             return fastest
         if not any(self.shortfalls(fastest)):
-            return self._share_out(fastest)
+            return self._rebalance(fastest)
 
         @cache
         def reach(stage: int, start: int) -> int:
             """The last stop with which the stage fits."""
             stops = range(start + 1, len(self.parts) + 1)
-            return start + bisect_left(stops, True, key=lambda stop: self._lack_alone(stage, start, stop) > 0)
+            return start + bisect_left(
+                stops, True, key=lambda stop: self._shortfall_alone(stage, start, stop) > 0
+            )
 
         fitting = self._best(lambda s, i, j: self._time(s, i, j) if j <= reach(s, i) else math.inf)
-        return self._share_out(fitting or self._best(self._lack_alone) or fastest)
+        return self._rebalance(fitting or self._best(self._shortfall_alone) or fastest)
 
     def fits(self) -> bool:
-        """Whether any cut does."""
-        whole = self._ledger.footprint({0: range(len(self.parts))}, [])
+        """Whether some cut keeps every worker within its memory limit."""
+        whole = self._memory_model.footprint({0: range(len(self.parts))}, [])
         return whole.peak - whole.activations <= sum(self.limits) and not any(self.shortfalls(self.cut))
 
     def fits_without_activations(self) -> bool:
-        """Whether smaller chunks stand a chance."""
+        """Whether the weights and training state alone fit. If not, smaller chunks cannot help."""
         return replace(
             self, costs=[Cost(cost.forward, cost.input, cost.weight) for cost in self.costs]
         ).fits()
@@ -169,7 +178,9 @@ class Problem:
     def _costs_of(self, cut: Bounds) -> Costs:
         rows = []
         for worker, (start, stop) in zip(self.layout, pairwise(cut), strict=True):
-            parts = [(cost.forward, cost.input, cost.weight, cost.kept) for cost in self.paid[start:stop]]
+            parts = [
+                (cost.forward, cost.input, cost.weight, cost.kept) for cost in self.effective[start:stop]
+            ]
             *work, kept = map(sum, zip(*parts, strict=True))
             rows.append((*(amount / self.speeds[worker] for amount in work), kept or 1))
         forward, input, weight, activation = zip(*rows, strict=True)
@@ -187,29 +198,32 @@ class Problem:
     def _time(self, stage: int, start: int, stop: int) -> float:
         return (self._work[stop] - self._work[start]) / self.speeds[self.layout[stage]]
 
-    def _lack_alone(self, stage: int, start: int, stop: int) -> float:
-        return self._lack(self.layout[stage], (stage, start, stop))
+    def _shortfall_alone(self, stage: int, start: int, stop: int) -> float:
+        return self._shortfall(self.layout[stage], (stage, start, stop))
 
-    def _lack(self, worker: int, *stages: tuple[int, int, int]) -> float:
+    def _shortfall(self, worker: int, *stages: tuple[int, int, int]) -> float:
         """The bytes that a worker lacks for these stages, each with its start and stop."""
-        if (key := (worker, stages)) not in self._lacks:
+        if (key := (worker, stages)) not in self._shortfall_cache:
             spans = {stage: range(start, stop) for stage, start, stop in stages}
-            need = self._ledger.footprint(spans, self._moments[worker])
-            self._lacks[key] = max(0, need.peak - self.limits[worker])
-        return self._lacks[key]
+            need = self._memory_model.footprint(spans, self._candidates[worker])
+            self._shortfall_cache[key] = max(0, need.peak - self.limits[worker])
+        return self._shortfall_cache[key]
 
-    def _share_out(self, cut: Bounds) -> Bounds:
-        """Stages that are even one by one may overload a worker together: pass layers on while that helps."""
+    def _rebalance(self, cut: Bounds) -> Bounds:
+        """Move layers between stages while that helps, since a worker's stages may overload it together."""
         if len(set(self.layout)) == len(self.layout):
             return cut
 
-        def lack(cut: Bounds) -> float:
-            return sum(lack * lack for lack in self.shortfalls(cut))
+        def overflow(cut: Bounds) -> float:
+            return sum(short * short for short in self.shortfalls(cut))
 
-        while lack(cut) and lack(roomier := min(self._neighbours(cut), key=lack, default=cut)) < lack(cut):
-            cut = roomier
-        while not lack(cut):
-            trials = islice(filterfalse(lack, self._evener(cut)), _TRIALS)
+        while overflow(cut):
+            improved = min(self._neighbours(cut), key=overflow, default=cut)
+            if overflow(improved) >= overflow(cut):
+                break
+            cut = improved
+        while not overflow(cut):
+            trials = islice(filterfalse(overflow, self._evener(cut)), _TRIALS)
             if (faster := min([cut, *trials], key=self._makespan)) is cut:
                 break
             cut = faster
@@ -228,7 +242,7 @@ class Problem:
         return [other for (workers, _), other in ranked if workers < now]
 
     def _makespan(self, cut: Bounds) -> float:
-        """A named order assumes equal stages, so evener workers need not be faster."""
+        """Simulate a step. A named order assumes equal stages, so a more even load may still be slower."""
         chunks = self.chunks if self.chunks > 1 else CHUNKS_PER_DEVICE * len(self.limits)
         order = forward_only if self.optimizer == "none" else partial(build, self.schedule)
         return simulate(order(self.layout, chunks), self._costs_of(cut)).makespan
@@ -249,7 +263,7 @@ class Problem:
         the counts, or a worker does not fit, the peak is that of the fullest such order, which is the one
         that was checked. Otherwise it is that of the order with which the schedule starts.
         """
-        checked = self._footprints(self.cut, self._moments)
+        checked = self._footprints(self.cut, self._candidates)
         most, workers = max(self.layout) + 1, range(len(self.limits))
         if self.in_flight is not None:
             return list(self.in_flight), checked
@@ -257,7 +271,7 @@ class Problem:
             return [most] * len(workers), checked
         counts = list(map(self._most_that_fit, workers))
         first = auto(tuple(self.layout), self.chunks, Costs.per_device(self.layout), counts[:most])
-        expected = self._footprints(self.cut, self._moments_of(first))
+        expected = self._footprints(self.cut, self._candidates_of(first))
         return counts, [checked[w] if checked[w].peak > self.limits[w] else expected[w] for w in workers]
 
     def _most_that_fit(self, worker: int) -> int:
@@ -265,7 +279,8 @@ class Problem:
         spans, count = self._spans(self.cut, worker), max(self.layout) + 1
         while (
             count > self.reserved_chunks(worker)
-            and self._ledger.footprint(spans, self._holding(worker, count)).peak > self.limits[worker]
+            and self._memory_model.footprint(spans, self._candidates_holding(worker, count)).peak
+            > self.limits[worker]
         ):
             count -= 1
         return count

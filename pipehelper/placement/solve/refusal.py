@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pipehelper.placement.cost.example import Appraiser
+from pipehelper.placement.cost.example import CostEstimator
 from pipehelper.placement.memory import OPTIMIZERS, nbytes
 from pipehelper.placement.plan import Plan
 from pipehelper.placement.sizes import format_size
-from pipehelper.placement.solve.problem import Problem
+from pipehelper.placement.solve.problem import PartitionProblem
 from pipehelper.schedules import layout
 from pipehelper.schedules.traits import traits
 
@@ -23,7 +23,7 @@ class DoesNotFit(ValueError):
     plan: Plan
 
 
-def refusal(plan: Plan, problem: Problem, appraiser: Appraiser) -> DoesNotFit:
+def refusal(plan: Plan, problem: PartitionProblem, estimator: CostEstimator) -> DoesNotFit:
     """Build the error. Each remedy that names a value has been tried, and fits."""
     worst = max(range(len(plan.devices)), key=lambda worker: plan.memory[worker].peak - plan.limits[worker])
     need, limit = plan.memory[worst], plan.limits[worst]
@@ -36,18 +36,18 @@ def refusal(plan: Plan, problem: Problem, appraiser: Appraiser) -> DoesNotFit:
     error = DoesNotFit(
         f"The model does not fit {use}: {where} needs {format_size(need.peak)} ({shares}) and has "
         f"{format_size(limit)}, which is {format_size(need.peak - limit)} short. "
-        f"What would help: {'; '.join(_remedies(plan, problem, appraiser))}."
+        f"What would help: {'; '.join(_remedies(plan, problem, estimator))}."
     )
     error.plan = plan
     return error
 
 
-def _remedies(plan: Plan, problem: Problem, appraiser: Appraiser) -> Iterator[str]:
+def _remedies(plan: Plan, problem: PartitionProblem, estimator: CostEstimator) -> Iterator[str]:
     training = problem.optimizer != "none"
     if problem.fixed and not plan.dispatched and replace(problem, fixed=None).fits():
         yield "leaving out balance"
-    if appraiser.measures and training:
-        yield from _fewer_activations(problem, appraiser)
+    if estimator.measures and training:
+        yield from _fewer_activations(problem, estimator)
     lighter = list(OPTIMIZERS)[list(OPTIMIZERS).index(problem.optimizer) + 1 : -1]
     if name := next((name for name in lighter if replace(problem, optimizer=name).fits()), None):
         yield f"optimizer={name!r}"
@@ -63,7 +63,7 @@ def _remedies(plan: Plan, problem: Problem, appraiser: Appraiser) -> Iterator[st
         yield "optimizer='none', if you will not train"
 
 
-def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
+def _fewer_activations(problem: PartitionProblem, estimator: CostEstimator) -> Iterator[str]:
     """Each option that is enough by itself; failing that, the first few that are enough together."""
     if not problem.fits_without_activations():
         return
@@ -81,10 +81,10 @@ def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
         several = {"layout": line, "fixed": None} if len(line) < len(problem.layout) else {}
         options["schedule='1f1b'"] = {"schedule": "1f1b", **several}
 
-    def with_more_chunks(base: Problem) -> Iterator[str]:
-        for chunks in appraiser.finer(problem.chunks):
-            costs = appraiser.costs(base.parts, chunks, training=True)
-            if appraiser.measures and replace(base, chunks=chunks, costs=costs).fits():
+    def with_more_chunks(base: PartitionProblem) -> Iterator[str]:
+        for chunks in estimator.finer(problem.chunks):
+            costs = estimator.costs(base.parts, chunks, training=True)
+            if estimator.measures and replace(base, chunks=chunks, costs=costs).fits():
                 yield f"chunks={chunks}"
                 return
 
@@ -92,14 +92,14 @@ def _fewer_activations(problem: Problem, appraiser: Appraiser) -> Iterator[str]:
     if enough := [*enough, *with_more_chunks(problem), *_fewer_in_flight(problem)]:
         yield from enough
         return
-    frugal = replace(problem, **{field: to for change in options.values() for field, to in change.items()})
-    if frugal.fits():
+    combined = replace(problem, **{field: to for change in options.values() for field, to in change.items()})
+    if combined.fits():
         yield " with ".join(options)
     else:
-        yield next((" with ".join([*options, more]) for more in with_more_chunks(frugal)), "shorter rows")
+        yield next((" with ".join([*options, more]) for more in with_more_chunks(combined)), "shorter rows")
 
 
-def _fewer_in_flight(problem: Problem) -> Iterator[str]:
+def _fewer_in_flight(problem: PartitionProblem) -> Iterator[str]:
     """The largest `in_flight` that fits, if there is one."""
     if not traits(problem.schedule).is_tuned:
         return
@@ -112,7 +112,7 @@ def _fewer_in_flight(problem: Problem) -> Iterator[str]:
         yield f"in_flight={largest}"
 
 
-def _enough_devices(plan: Plan, problem: Problem) -> int | None:
+def _enough_devices(plan: Plan, problem: PartitionProblem) -> int | None:
     """The fewest devices like the largest one that would do, each with one stage."""
     limit, layers = max(problem.limits), sum(plan.balance)
     if limit == math.inf:

@@ -18,7 +18,7 @@ from pipehelper.replicas.channel import Channel, as_bytes
 from pipehelper.runtime import randomness
 
 
-class Holdings:
+class Ownership:
     """A tensor is held by the ranks that use it; one that none uses, by its stage in the plan."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Holdings:
             fill(tensor, tensor.detach().to(device if self._channel.rank in ranks else "meta"))
         for tensor in self._own:
             if len(self._holders[tensor]) > 1:
-                self._spread(tensor, self._holders[tensor])
+                self._broadcast(tensor, self._holders[tensor])
 
     def check(self, users: Mapping[Tensor, Collection[int]]) -> None:
         for tensor, ranks in users.items():
@@ -82,10 +82,13 @@ class Holdings:
 
     @torch.no_grad()
     def equalise_tied_gradients(self) -> None:
-        """Each copy was averaged over other ranks and rounded differently, and the copies must not drift."""
+        """Give all copies of a tied weight the first one's gradient, so that they do not drift apart.
+
+        Each stage averages over its own replicas, which may round differently.
+        """
         for tensor in self._own:
             if len(self._holders[tensor]) > 1 and tensor.is_leaf and tensor.grad is not None:
-                self._spread(tensor.grad, self._holders[tensor])
+                self._broadcast(tensor.grad, self._holders[tensor])
 
     @torch.no_grad()
     def gradient_norm(self, order: float, device: torch.device) -> Tensor:
@@ -95,7 +98,7 @@ class Holdings:
             for tensor in self._own
             if tensor.grad is not None and self._holders[tensor][0] == self._channel.rank
         ]
-        own = nn.utils.get_total_norm(gradients, order).to(self._channel.hub).to(torch.float64)
+        own = nn.utils.get_total_norm(gradients, order).to(self._channel.default_device).to(torch.float64)
         norm = torch.linalg.vector_norm(torch.stack(self._channel.gather(own)), order)
         dtypes = (tensor.dtype for tensor in self._holders)
         return norm.to(torch.float64 if torch.float64 in dtypes else torch.float32).to(device)
@@ -103,30 +106,32 @@ class Holdings:
     @torch.no_grad()
     def share_overflow(self, device: torch.device) -> None:
         """If any rank's gradient is not finite, make that so on all, so that their scalers skip together."""
-        poison = self.gradient_norm(math.inf, device) * 0  # NaN or 0, and the host need not know which
+        # Adding this spreads an overflow without reading the norm, which would make the host wait.
+        nan_or_zero = self.gradient_norm(math.inf, device) * 0
         for gradient in (tensor.grad for tensor in self._own if tensor.grad is not None):
             values = gradient.values() if gradient.is_sparse and gradient.is_coalesced() else gradient
             if values.layout is torch.strided and values.numel():
-                values[(0,) * values.dim()].add_(poison)
+                values[(0,) * values.dim()].add_(nan_or_zero)
 
     def _sum(self, weight: Tensor) -> Tensor:
-        # By way of the first holder: a group of the holders could only be made with the whole world's help.
+        # The first holder adds the parts up. An all-reduce would need a process group of the holders, and
+        # making one takes a call on every rank of the world.
         channel, (first, *others) = self._channel, self._holders[weight]
         total = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-        with channel.talking():
+        with channel.communicating():
             if channel.rank != first:
-                dist.send(total.to(channel.hub).contiguous(), group=channel.group, group_dst=first)
+                dist.send(total.to(channel.default_device).contiguous(), group=channel.group, group_dst=first)
             for other in others if channel.rank == first else ():
-                part = torch.empty(total.shape, dtype=total.dtype, device=channel.hub)
+                part = torch.empty(total.shape, dtype=total.dtype, device=channel.default_device)
                 dist.recv(part, group=channel.group, group_src=other)
                 total.add_(part.to(total.device))
-        self._spread(total, self._holders[weight])
+        self._broadcast(total, self._holders[weight])
         return total
 
-    def _spread(self, tensor: Tensor, ranks: list[int]) -> None:
+    def _broadcast(self, tensor: Tensor, ranks: list[int]) -> None:
         channel, (first, *others) = self._channel, ranks
-        flat = as_bytes(tensor.to(channel.hub))
-        with channel.talking():
+        flat = as_bytes(tensor.to(channel.default_device))
+        with channel.communicating():
             if channel.rank != first:
                 dist.recv(flat, group=channel.group, group_src=first)
                 tensor.copy_(flat.view(tensor.dtype).view(tensor.shape))
