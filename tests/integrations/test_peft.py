@@ -1,7 +1,6 @@
 """Adapters of peft train through a pipeline as they do on one device."""
 
 import copy
-import threading
 
 import peft
 import pytest
@@ -163,29 +162,27 @@ def test_a_loss_that_calls_the_model_twice(devices):
     with torch.no_grad(), model.disable_adapter():
         batch["reference"] = margin(model, batch)
     pipe = assert_trains_like_unsplit(model, devices, batch, preference_loss, chunks=2, recompute=2)
-    with torch.no_grad(), model.disable_adapter():  # around the call, it overlaps as well
+    with torch.no_grad(), model.disable_adapter():
         torch.testing.assert_close(margin(pipe, batch), batch["reference"], rtol=1e-4, atol=1e-4)
 
 
 def test_a_loss_that_calls_the_model_twice_overlaps():
     model, batch = lora(tiny.llama()), {**preferences(), "reference": torch.zeros(6)}
-    first, *_, last = model.base_model.model.model.layers
-    meeting, calls = threading.Barrier(2, timeout=20), {first.mlp: 0, last.mlp: 0}
-    awaited, met = {}, []
-
-    def meet(module, args):
-        calls[module] += 1
-        if calls[module] == awaited.get(module):
-            met.append(meeting.wait())
-
-    for module in calls:
-        module.register_forward_pre_hook(meet)
+    overlapping = tiny.overlap_check(model.base_model.model.model.layers)
     pipe = Pipeline(model, ["cpu", "cpu"], chunks=3, timeout=60)
     pipe.forward_backward(batch, preference_loss)
-    awaited.update({first.mlp: calls[first.mlp] + 2, last.mlp: calls[last.mlp] + 1})
-    # Chunk 1 is in the first stage while chunk 0 is in the last.
-    pipe.forward_backward(batch, preference_loss)
-    assert len(met) == 2
+    with overlapping():
+        pipe.forward_backward(batch, preference_loss)
+
+
+def test_disabling_the_adapter_around_the_call_overlaps():
+    model, ids = lora(tiny.llama()), preferences()["chosen"]
+    overlapping = tiny.overlap_check(model.base_model.model.model.layers)
+    pipe = Pipeline(model, ["cpu", "cpu"], chunks=3, timeout=60)
+    with torch.no_grad(), model.disable_adapter():
+        pipe(input_ids=ids, use_cache=False)
+        with overlapping():
+            pipe(input_ids=ids, use_cache=False)
 
 
 @pytest.mark.parametrize("reference_first", [False, True])

@@ -127,13 +127,16 @@ def test_clipping_and_adam(compare, accelerators):
 
 def test_chunks_overlap_in_training_and_evaluation(arguments):
     model, rows = tiny.llama(), []
+    overlapping = tiny.overlap_check(model.model.layers)
+    model.lm_head.register_forward_hook(lambda module, args, output: rows.append(len(output)))
     pipe = Pipeline(model, CPU, chunks=3)
     trainer = PipelineTrainer(pipe, arguments(CPU[0], max_steps=1), train_dataset=texts()[:7])
-    trainer.train()
-    model.lm_head.register_forward_hook(lambda module, args, output: rows.append(len(output)))
-    trainer.train()
-    trainer.evaluate(texts()[:6])
-    assert rows == [3, 2, 2, 2, 2, 2]
+    for run, sizes in [(trainer.train, [3, 2, 2]), (lambda: trainer.evaluate(texts()[:6]), [2, 2, 2])]:
+        run()
+        rows.clear()
+        with overlapping():
+            run()
+        assert rows == sizes
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])

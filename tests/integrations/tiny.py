@@ -1,5 +1,8 @@
 """Tiny random models of transformers, without dropout unless it is asked for, and batches for them."""
 
+import threading
+from contextlib import contextmanager
+
 import torch
 import transformers as hf
 
@@ -60,3 +63,30 @@ def texts(rows=7, length=6):
 
 def own_loss(model, batch):
     return model(**batch).loss
+
+
+def overlap_check(layers):
+    """Return a context manager that fails unless two chunks are in different stages at once.
+
+    In its block, the first layer's second call and the last layer's first call wait for each other. Call this
+    before a warm-up step, because the first step after the model changes sends one chunk ahead alone.
+    """
+    first, last = layers[0].mlp, layers[-1].mlp
+    barrier, calls_left, met = threading.Barrier(2, timeout=20), {}, []
+
+    def meet(module, args):
+        if module in calls_left:
+            calls_left[module] -= 1
+            if calls_left[module] == 0:
+                met.append(barrier.wait())
+
+    @contextmanager
+    def overlapping():
+        calls_left.update({first: 2, last: 1})
+        yield
+        assert sorted(met) == [0, 1]
+        met.clear()
+
+    for module in (first, last):
+        module.register_forward_pre_hook(meet)
+    return overlapping
