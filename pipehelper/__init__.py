@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pipehelper.helper import PipelineHelper, PipelineWorkItem
     from pipehelper.pipeline import Pipeline
     from pipehelper.placement import Plan
-    from pipehelper.runtime.profile import Profile
+    from pipehelper.runtime.timing.profile import Profile
 
 __all__ = [
     "Along",
@@ -42,7 +42,7 @@ _HOMES = {
     "helper": ("PipelineHelper", "PipelineWorkItem"),
     "pipeline": ("Pipeline",),
     "placement": ("Plan",),
-    "runtime.profile": ("Profile",),
+    "runtime.timing.profile": ("Profile",),
     "calls.training": ("StepResult",),
     "calls.verification": ("Verification",),
 }

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
+import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -46,6 +53,11 @@ def share_memory(a: Tensor, b: Tensor) -> bool:
 def owns_its_memory(tensor: Tensor) -> bool:
     """Whether no other tensor lives in the same storage."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2  # the tensor, and our look at it
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill a block of memory, in any order. A copy then has the same strides."""
+    return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -90,6 +102,11 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def runs_code_before_forward(module: nn.Module) -> bool:
+    """Whether calling the module starts in a pre-hook or in compiled code."""
+    return bool(module._forward_pre_hooks) or module._compiled_call_impl is not None
+
+
 # Compiling
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
@@ -120,6 +137,10 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def top_function_mode() -> object:
     depth = torch._C._len_torch_function_stack()
     return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+function_mode_depth = torch._C._len_torch_function_stack
+is_multithreading_enabled = torch._C._is_multithreading_enabled
 
 
 def active_modes() -> tuple[list[Any], list[Any]]:
@@ -184,8 +205,68 @@ def in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+backward_id = torch._C._current_graph_task_id
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+class Checkpoints(NamedTuple):
+    """The checkpoints that some code runs in, each as an object that is the same in its replay."""
+
+    open: list[object]  # those that are running their function for the first time
+    replayed: object | None  # the one around them that is running its function again
+
+
+def checkpoints() -> Checkpoints:
+    """Those of the calling code: PyTorch's non-reentrant kind, and any autograd function.
+
+    Nothing public tells which checkpoint is being replayed, so this reads the call stack.
+    """
+    found: list[object] = []
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) is not None:
+        code = frame.f_code
+        if code.co_name in ("forward", "backward"):
+            if code.co_varnames[:1] == ("ctx",) and isinstance(ctx := frame.f_locals.get("ctx"), FunctionCtx):
+                if code.co_name == "backward":
+                    return Checkpoints(found, ctx)
+                found.append(ctx)
+        elif code.co_filename == torch.utils.checkpoint.__file__:
+            if _is_replay(code):
+                return Checkpoints(found, frame.f_locals["frame"])
+            if "gen" in code.co_varnames and (generator := frame.f_locals.get("gen")) is not None:
+                found.append(generator.gi_frame.f_locals["new_frame"])
+    return Checkpoints(found, None)
+
+
+def clear_frames(error: BaseException) -> None:
+    """Free what the frames of an error, and of those that led to it, hold on to.
+
+    A cleared frame still holds its function's closure. In the replay of a checkpoint that has the inputs.
+    """
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if _is_replay(frame.f_code) and (checkpoint := frame.f_locals.get("frame")) is not None:
+                for cell in checkpoint.recompute_fn.__closure__:
+                    cell.cell_contents = None
+                vars(checkpoint).clear()
+                frame.f_locals.clear()  # reading the locals has made a copy of them
+        traceback.clear_frames(cause.__traceback__)
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+
+
+def _is_replay(code: CodeType) -> bool:
+    return code.co_name == "unpack_hook" and code.co_filename == torch.utils.checkpoint.__file__
+
+
+def autograd_scope() -> object:
+    """A value that differs inside a non-reentrant checkpoint, and inside another backward pass."""
+    return saved_tensor_hooks(), backward_id()
 
 
 def backward_fills_every_grad() -> bool:
@@ -270,6 +351,55 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """In a backward pass: call this when it has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Random operators
+
+_ChooseGenerator = Callable[[torch.device], torch.Generator | None]
+_draw_kernels: list[torch.library.Library] = []
+_draw_kernels_lock = threading.Lock()
+
+
+def intercept_draws(choose: _ChooseGenerator) -> None:
+    """From now on, let `choose` supply the generator of every random operator that is given none.
+
+    Only the first call has an effect. A dispatch mode could do this for one thread, but it would send every
+    other operator through Python as well, and turn `torch.compile` off.
+    """
+    with _draw_kernels_lock:
+        if not _draw_kernels:
+            _draw_kernels.append(_register_draw_kernels(choose))
+
+
+def _register_draw_kernels(choose: _ChooseGenerator) -> torch.library.Library:
+    key = torch.DispatchKey.BackendSelect  # every call passes it, and these operators have no kernel there
+
+    @uncompiled
+    def draw(operator: Any, position: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        tensor = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        if (
+            len(args) <= position
+            and kwargs.get("generator") is None
+            and not tensor.is_meta
+            and not is_fake(tensor)
+        ):
+            kwargs["generator"] = choose(tensor.device)
+        return operator.redispatch(keys.remove(key), *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    for schema in torch._C._jit_get_all_schemas():
+        names = [argument.name for argument in schema.arguments]
+        name = f"{schema.name}.{schema.overload_name}".removesuffix(".")
+        if not (name.startswith("aten::") and "generator" in names and torch._C._dispatch_has_kernel(name)):
+            continue
+        # The others, such as `rand` and `dropout`, are built from those that have kernels of their own.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+            packet = getattr(torch.ops.aten, schema.name.removeprefix("aten::"))
+            operator = getattr(packet, schema.overload_name or "default")
+            library.impl(
+                operator, partial(draw, operator, names.index("generator")), key.name, with_keyset=True
+            )
+    return library
 
 
 # Operators and traced graphs

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pipehelper._text import replacing
+from pipehelper._files import replacing
 from pipehelper.batch import map_tensors
 from pipehelper.placement.devices import accelerators
 

@@ -18,11 +18,11 @@ from pipehelper.calls.training import ComputeLoss, StepResult
 from pipehelper.calls.verification import Verification
 from pipehelper.placement import Plan, default_chunks, make_plan, most_chunks, place, remove_dispatch_hooks
 from pipehelper.replicas import Replicas, Startup, has_no_rows, wrappers
-from pipehelper.runtime import forwards
-from pipehelper.runtime.engine import Engine
-from pipehelper.runtime.gates import COMPILE_THE_LAYERS
-from pipehelper.runtime.profile import Profile, record
-from pipehelper.runtime.wiring import open_links
+from pipehelper.runtime.engine import Engine, refuse_takeover_from_inside
+from pipehelper.runtime.instrument.install import open_links
+from pipehelper.runtime.instrument.wrappers import COMPILE_THE_LAYERS
+from pipehelper.runtime.layers.forward import remove_forwards
+from pipehelper.runtime.timing.profile import Profile
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -94,6 +94,7 @@ class Pipeline:
         startup = Startup(process_group, devices)
         with startup.together():
             _refuse_wrappers(model)
+            refuse_takeover_from_inside(model)
             if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
                 raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
             plan = make_plan(
@@ -120,12 +121,12 @@ class Pipeline:
                 place(model, plan, links.carry, undo)
             undo.pop_all()
         if plan.dispatched:
-            forwards.remove_all(model)
+            remove_forwards(model)
             remove_dispatch_hooks(model)
-        self._engine = Engine(model, plan, links, timeout)
         self._replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
-        if self._replicas is not None:
-            self._engine.replica = self._replicas.rank
+        self._engine = Engine(
+            model, plan, links, timeout, 0 if self._replicas is None else self._replicas.rank
+        )
         wrappers.guard(self, model)
 
     @property
@@ -144,8 +145,8 @@ class Pipeline:
         The result is differentiable, and its backward pass overlaps too. It keeps all chunks' activations
         until then, so `forward_backward` is the leaner way to train.
         """
-        with self._engine.claimed():
-            output = inference.call(self._engine, self._cut((args, kwargs), call=True))
+        engine = self._engine
+        output = engine.exclusively(lambda: inference.call(engine, self._cut((args, kwargs), call=True)))
         if self._replicas is not None:
             self._replicas.average_after_backward(output)
         return output
@@ -175,13 +176,15 @@ class Pipeline:
             scaler: Scales the gradients. The returned loss is not scaled.
         """
         normalizer = training.check_step_arguments(compute_loss, weight, normalizer, scaler)
-        compute_loss = compute_loss or training.default_loss
-        engine, replicas = self._engine, self._replicas
-        with engine.claimed(), nullcontext() if replicas is None else replicas.together(normalizer):
-            if replicas is not None and has_no_rows(batch, getattr(self.model, "main_input_name", None)):
-                return training.sit_out(engine, scaler, replicas)
-            pieces = self._cut(batch)
-            return training.run(engine, pieces, compute_loss, weight, normalizer, scaler, replicas)[0]
+        engine, replicas, loss = self._engine, self._replicas, compute_loss or training.default_loss
+
+        def step() -> StepResult:
+            with nullcontext() if replicas is None else replicas.together(normalizer):
+                if replicas is not None and has_no_rows(batch, getattr(self.model, "main_input_name", None)):
+                    return training.sit_out(engine, scaler, replicas)
+                return training.run(engine, self._cut(batch), loss, weight, normalizer, scaler, replicas)[0]
+
+        return engine.exclusively(step)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """In this block, replicas keep their gradients to themselves. The next step outside shares all."""
@@ -189,8 +192,7 @@ class Pipeline:
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """`model.generate`, with inputs on any device. The tokens come back on the device of the prompt."""
-        with self._engine.claimed():
-            return generation.generate(self._engine, args, kwargs)
+        return self._engine.exclusively(lambda: generation.generate(self._engine, args, kwargs))
 
     def verify(
         self,
@@ -205,15 +207,14 @@ class Pipeline:
         Gradients, buffers and generators are left as they were. The result is true if the two agree.
         """
         training.check_step_arguments(compute_loss, weight, None, None)
-        with self._engine.claimed():
-            pieces = self._cut(batch, as_if_large=True)
-            return verification.verify(
-                self._engine, batch, pieces, compute_loss or training.default_loss, weight
-            )
+        engine, loss = self._engine, compute_loss or training.default_loss
+        return engine.exclusively(
+            lambda: verification.verify(engine, batch, self._cut(batch, as_if_large=True), loss, weight)
+        )
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Record the steps inside a `with` block."""
-        return record(self._engine)
+        return self._engine.scheduler.recording()
 
     def close(self) -> None:
         """Stop the worker threads, as dropping the pipeline also does. The model stays placed and usable."""

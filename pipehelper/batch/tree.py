@@ -171,28 +171,35 @@ def write_back(rebuilt: Iterable[Rebuilt]) -> None:
         kind.edit(original, before, after)
 
 
-def snapshot(tree: Any) -> Any:
+def snapshot(tree: Any, replace: Callable[[Tensor], Tensor] | None = None) -> Any:
     """Copy everything that a call could change, other than tensors, so that the call can be replayed.
 
     Containers, generators of random numbers and plain objects are copied. Tensors, modules, callables and
-    whatever cannot be copied are shared. Cycles are allowed.
+    whatever cannot be copied are shared. Cycles are allowed. `replace`, if given, supplies a substitute for
+    each tensor outside of key-value caches.
     """
-    return _snapshot(tree, {}, 0)
+    return _snapshot(tree, replace, {}, 0)
 
 
-def _snapshot(node: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
+def _snapshot(
+    node: Any, replace: Callable[[Tensor], Tensor] | None, copies: dict[int, tuple[Any, Any]], depth: int
+) -> Any:
     cls: type = type(node)
+    if replace is not None and isinstance(node, Tensor):
+        return replace(node)
     if cls in SCALARS or depth > MAX_DEPTH or is_opaque(node):
         return node
     if id(node) in copies:
         return copies[id(node)][1]
     kind = kind_of(cls, True)
+    if kind is OBJECT and is_cache(cls):
+        replace = None
     if kind is not None and (kind is OBJECT or cls in (list, dict)):
         duplicate = kind.build(node, list(kind.values(node)))
     elif kind is not None:
         # Built from finished entries, as it may refuse edits. A cycle through it leads to the original.
         copies[id(node)] = node, node
-        values = [_snapshot(value, copies, depth + 1) for value in kind.values(node)]
+        values = [_snapshot(value, replace, copies, depth + 1) for value in kind.values(node)]
         try:
             copies[id(node)] = node, kind.build(node, values)
         except TypeError:
@@ -203,7 +210,8 @@ def _snapshot(node: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
     kind = kind or OBJECT
     copies[id(node)] = node, duplicate
     before = dict(kind.items(duplicate))
-    kind.edit(duplicate, before, {key: _snapshot(value, copies, depth + 1) for key, value in before.items()})
+    after = {key: _snapshot(value, replace, copies, depth + 1) for key, value in before.items()}
+    kind.edit(duplicate, before, after)
     return duplicate
 
 

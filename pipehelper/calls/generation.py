@@ -7,7 +7,7 @@ cut. benchmarks/generate.py measures that choice.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,9 @@ from pipehelper.batch import leaves, map_tensors, uncut
 from pipehelper.batch.containers import is_cache
 from pipehelper.batch.markers import Marker
 from pipehelper.batch.tree import map_instances
-from pipehelper.runtime.direct import alone
 from pipehelper.runtime.engine import Engine
-from pipehelper.runtime.linear import LinearForward
+from pipehelper.runtime.instrument.direct import run_directly
+from pipehelper.runtime.layers.linear import LinearForward
 
 Move = Callable[..., Tensor]  # `Links.move`
 
@@ -33,8 +33,8 @@ def generate(engine: Engine, args: Any, kwargs: Any) -> Any:
             f"{type(model).__name__} has no generate method. Load the model with a head that generates, as "
             "AutoModelForCausalLM does, or call pipe(...) for its outputs."
         )
-    wiring = engine.wiring
-    move, first = wiring.links.move, wiring.stage_devices[0]
+    instrumentation = engine.instrumentation
+    move, first = engine.links.move, instrumentation.stage_devices[0]
     args, kwargs = map_instances(_unmarked, Marker, (args, kwargs))
     # A logits processor or a stopping criterion may keep a record, so it must stay the caller's own object.
     inputs = leaves([value for value in (*args, *kwargs.values()) if not callable(value)])
@@ -47,10 +47,15 @@ def generate(engine: Engine, args: Any, kwargs: Any) -> Any:
         if is_cache(type(leaf)):
             _place_cache(leaf, _cache_devices(model), move)
     args, kwargs = list(map(admit, args)), {name: admit(value) for name, value in kwargs.items()}
-    # One passage for all tokens, so that a tied head and an encoder's output are each copied once.
-    passage = alone(wiring, first, seeded=False) if wiring.moves else nullcontext()
-    with _told_of_the_placement(model, wiring.is_spread), _plain_linears(model), passage:
-        output = model.generate(*args, **kwargs)
+
+    def decode(*_: object) -> Any:
+        is_spread = len(set(instrumentation.stage_devices)) > 1
+        with _told_of_the_placement(model, is_spread), _plain_linears(model):
+            return model.generate(*args, **kwargs)
+
+    # All tokens share one context, so that a tied head and an encoder's output are each copied once.
+    engine.installation.refresh()
+    output = run_directly(instrumentation, model, decode, seeded=False) if instrumentation.moves else decode()
     return map_tensors(partial(move, target=tensors[0].device), output) if tensors else output
 
 

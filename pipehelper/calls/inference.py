@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from operator import itemgetter
 from typing import Any
 
 import torch
 
-from pipehelper.batch import Cut, describe, first_device, join, named_leaves, tensors
+from pipehelper.batch import Cut, describe, first_device, join, tensors
 from pipehelper.batch.shapes import rows_in_doubt
-from pipehelper.batch.weights import weigh
-from pipehelper.calls.weighing import final_weights, first_weights, has_count, kind_of_call, share_count
+from pipehelper.calls.kinds import kind_of_call
+from pipehelper.loss.weights import default_weights, has_count, revised_weights, scored_weights, share_count
 from pipehelper.runtime import differentiable
-from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.step import Step
 
@@ -21,23 +19,26 @@ def call(engine: Engine, pieces: Cut) -> Any:
     """`pieces` are chunks of `(args, kwargs)`. The result goes to the device of the first input."""
     counted = has_count(pieces.chunks[0][1])
 
-    def run(chunk: Chunk, batch: Any) -> Any:
+    def run(index: int, batch: Any) -> tuple[Any, None]:
         args, kwargs = batch
-        if counted and weights[chunk.index]:
-            share_count(kwargs, weights[chunk.index] / sum(weights))
-        output = engine.model(*args, **kwargs)
-        if (scout := chunk.passage.scout) is not None:
-            scout.targets.saw_outputs(named_leaves(output))
-        return output
+        if counted and weights[index]:
+            share_count(kwargs, weights[index] / sum(weights))
+        return engine.model(*args, **kwargs), None
 
-    step = Step(engine, pieces, run, kind_of_call(None, pieces), weighs=False)
+    step = Step(engine, pieces, run, kind_of_call(None, pieces), has_loss=False)
     with step.closed_on_failure():
-        weights = first_weights(step, pieces)
-        if step.study.needs_scout:
-            step.scout(next((chunk for chunk in step.chunks if weights[chunk.index]), step.chunks[0]))
-            weights = final_weights(step, pieces, weights, counted)
-        step.run(step.chunks, backward=False)
-        weights = _scored(step) or weights
+        weights = default_weights(pieces, step.facts.probe.loss)
+        if step.learner.needs_probe:
+            step.probe(next((chunk for chunk in step.chunks if weights[chunk.index]), step.chunks[0]))
+            weights = revised_weights(pieces, step.facts.probe.loss, weights, counted)
+        step.run(step.chunks)
+        denominators = [chunk.observations.denominators for chunk in step.chunks]
+        weights = scored_weights(pieces.chunks, step.facts.probe.loss, denominators) or weights
+        return _joined_outputs(step, pieces, weights)
+
+
+def _joined_outputs(step: Step, pieces: Cut, weights: list[float]) -> Any:
+    engine = step.engine
     if torch.is_grad_enabled():
         outputs = differentiable.connect(step)
     else:
@@ -45,22 +46,9 @@ def call(engine: Engine, pieces: Cut) -> Any:
         step.close()
     _check_rows(engine, pieces, outputs[0])
     home = first_device(pieces.chunks[0])
-    if home is not None and (engine.wiring.moves or home.type != "cpu"):
-        outputs = engine.wiring.links.move_all(outputs, home)  # caches stay with their layers
-    return join(outputs, pieces.rows, dim=pieces.dim, weights=weights, losses=step.survey.scoring.outputs)
-
-
-def _scored(step: Step) -> list[float] | None:
-    """What a model's one cross-entropy was a mean over, where `labels` do not tell."""
-    scoring, chunks = step.survey.scoring, step.chunks
-    if len(chunks) == 1:
-        return None
-    if scoring.opaque:
-        counts = [chunk.passage.denominators or [] for chunk in chunks]
-        return weigh(counts, itemgetter(0)) if all(len(each) == 1 for each in counts) else None
-    if scoring.labels is None and len(scoring.means) == 1:
-        return weigh([chunk.batch for chunk in chunks], scoring.means[0])
-    return None
+    if home is not None and (engine.instrumentation.moves or home.type != "cpu"):
+        outputs = engine.links.move_all(outputs, home)  # caches stay with their layers
+    return join(outputs, pieces.rows, dim=pieces.dim, weights=weights, losses=step.facts.probe.loss.outputs)
 
 
 def _check_rows(engine: Engine, pieces: Cut, output: Any) -> None:
@@ -69,7 +57,7 @@ def _check_rows(engine: Engine, pieces: Cut, output: Any) -> None:
         return
     if doubt := rows_in_doubt(output, pieces.rows[0], tensors(pieces.chunks[0])):
         name = describe(doubt[0], "output")
-        engine.notices.once(
+        engine.warnings.once(
             ("rows", name),
             f"Each chunk's {name} has shape {list(doubt[1].shape)}, so its rows could be in dimension 0 or "
             "1. It is joined along 0. If that is wrong, cut the batch into chunks of another size.",

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from pipehelper._warn import warn
 from pipehelper.batch import Cut, map_tensors
-from pipehelper.batch.weights import check_weight, weigh
-from pipehelper.calls.audit import check_normalizer, check_weights
-from pipehelper.calls.weighing import (
-    COUNT,
-    final_weights,
-    first_weights,
-    has_count,
-    kind_of_call,
-    share_count,
-)
+from pipehelper.calls.kinds import kind_of_call
+from pipehelper.loss import checks
+from pipehelper.loss.counts import check_weight, weigh
+from pipehelper.loss.weights import COUNT, default_weights, has_count, revised_weights, share_count
 from pipehelper.placement.cost.measure import ComputeLoss
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
@@ -97,42 +91,86 @@ def run(
             f"Replicas count their targets themselves. Leave out {COUNT}, or pass it as normalizer too."
         )
 
-    def call(chunk: Chunk, batch: Any) -> Any:
+    def call(index: int, batch: Any) -> tuple[Any, Tensor]:
         if counted:
-            share_count(batch, weights[chunk.index] / (normalizer or sum(weights)))
+            share_count(batch, weights[index] / (normalizer or sum(weights)))
         loss, extra = read_loss(compute_loss(engine.model, batch))
-        if (scout := chunk.passage.scout) is not None:
-            scout.targets.saw_result(loss)
         if trains:
-            chunk.roots = [_differentiable(loss)]
-        return loss.detach().reshape(()), map_tensors(Tensor.detach, extra, caches=True)
+            _check_differentiable(loss)
+        return (loss.detach().reshape(()), map_tensors(Tensor.detach, extra, caches=True)), loss
 
-    step = Step(engine, pieces, call, kind_of_call(compute_loss, pieces), weighs=True)
+    step = Step(engine, pieces, call, kind_of_call(compute_loss, pieces), has_loss=True)
     with step.closed_on_failure():
-        weights = first_weights(step, pieces) if weight is None else weigh(pieces.chunks, weight)
-        if step.study.needs_scout and any(weights):
-            step.scout(next(chunk for chunk in step.chunks if weights[chunk.index]))
-            weights = final_weights(step, pieces, weights, counted) if weight is None else weights
+        by_default = weight is None
+        weights = (
+            default_weights(pieces, step.facts.probe.loss) if weight is None else weigh(pieces.chunks, weight)
+        )
+        if step.learner.needs_probe and any(weights):
+            step.probe(next(chunk for chunk in step.chunks if weights[chunk.index]))
+            if by_default:
+                weights = revised_weights(pieces, step.facts.probe.loss, weights, counted)
         total = sum(weights) if replicas is None else replicas.total_weight(sum(weights))
         shares = [weight / (normalizer or total) if weight else 0.0 for weight in weights]
         live = [chunk for chunk in step.chunks if weights[chunk.index]]
-        scale = scaler.scale(torch.ones((), device=last)) if scaler is not None and trains else None
-        copies = 1 if replicas is None else replicas.size  # replicas average their gradients
-        for chunk in live:
-            chunk.seeds = partial(_seed, step, chunk, shares[chunk.index] * copies, scale)
-        if replicas is not None and trains:
-            step.on_worker_done = replicas.begin(step.gradients.parts)
-        if live:
-            step.run(live, backward=trains)
-            step.send_gradients_upstream()
+        if trains:
+            _train(step, live, shares, scaler, replicas)
+        elif live:
+            step.run(live)
         result = _result(step, live, shares, total, last)
         if replicas is not None:
             result = StepResult(replicas.finish(result.loss), total, result.chunk_losses, result.extras)
-        check_weights(step, live, weights, by_default=weight is None)
-        if normalizer is not None and weight is None and not counted:
-            check_normalizer(step, live, total, normalizer)
+        _check_weights(step, live, weights, by_default, total, None if counted else normalizer)
     step.close()
     return result, shares
+
+
+def _train(
+    step: Step, live: Sequence[Chunk], shares: Sequence[float], scaler: Any, replicas: Replicas | None
+) -> None:
+    last = step.engine.plan.stages[-1].device
+    scale = None if scaler is None else scaler.scale(torch.ones((), device=last))
+    copies = 1 if replicas is None else replicas.size  # replicas average their gradients
+
+    def seeds(chunk: Chunk) -> list[Tensor]:
+        """The gradient of the step's loss by this chunk's. Scaling here leaves earlier gradients alone."""
+        loss, share = chunk.roots[0], shares[chunk.index] * copies
+        if scale is None:
+            return [torch.full_like(loss, share)]
+        return [(step.engine.links.move(scale, loss.device) * share).to(loss.dtype).reshape(loss.shape)]
+
+    on_worker_done = None if replicas is None else replicas.begin(step.gradients.parts)
+    if live:
+        step.run(live, seeds, on_worker_done=on_worker_done)
+        step.send_gradients_upstream()
+
+
+def _check_weights(
+    step: Step,
+    live: Sequence[Chunk],
+    weights: Sequence[float],
+    by_default: bool,
+    total: float,
+    normalizer: float | None,
+) -> None:
+    chunks = checks.WeightedChunks(
+        batches=[chunk.batch for chunk in live],
+        rows=[chunk.rows for chunk in live],
+        weights=[weights[chunk.index] for chunk in live],
+        denominators=[chunk.observations.denominators for chunk in live],
+        ignored={index for chunk in live for index in chunk.observations.ignored},
+        loss=step.facts.probe.loss,
+        by_default=by_default,
+        just_probed=step.learner.needs_probe,
+    )
+    if (complaint := checks.check_ignored_index(chunks)) is not None:
+        step.learner.discard()
+        warn(complaint)
+    # A check may wait for a device, so it is not repeated once it has had its say.
+    warnings = step.engine.warnings
+    if not warnings.has_warned("weights"):
+        warnings.once("weights", checks.check_weights(chunks))
+    if normalizer is not None and by_default and not warnings.has_warned("normalizer"):
+        warnings.once("normalizer", checks.check_normalizer(chunks, total, normalizer))
 
 
 def sit_out(engine: Engine, scaler: Any, replicas: Replicas) -> StepResult:
@@ -160,21 +198,12 @@ def read_loss(result: Any) -> tuple[Tensor, Any]:
     return loss, extra
 
 
-def _differentiable(loss: Tensor) -> Tensor:
+def _check_differentiable(loss: Tensor) -> None:
     if not loss.requires_grad:
         raise RuntimeError(
             "The loss does not require grad: it was detached, or all that it depends on is frozen. "
             "To evaluate, call forward_backward under torch.no_grad()."
         )
-    return loss
-
-
-def _seed(step: Step, chunk: Chunk, share: float, scale: Tensor | None) -> list[Tensor]:
-    """The gradient of the step's loss by this chunk's. Scaling here leaves earlier gradients as they are."""
-    loss = chunk.roots[0]
-    if scale is None:
-        return [torch.full_like(loss, share)]
-    return [(step.wiring.links.move(scale, loss.device) * share).to(loss.dtype).reshape(loss.shape)]
 
 
 def _result(
@@ -185,7 +214,7 @@ def _result(
     losses = [zero] * len(shares)
     for chunk in live:
         loss, extras[chunk.index] = chunk.output
-        losses[chunk.index] = step.wiring.links.move(loss, zero.device)
+        losses[chunk.index] = step.engine.links.move(loss, zero.device)
     stacked = torch.stack(losses)
     wide = torch.promote_types(stacked.dtype, torch.float32)
     factors = torch.tensor(shares, dtype=wide, device="cpu").to(zero.device, non_blocking=True)

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from pipehelper import _torch
 from pipehelper.batch import Cut, map_tensors, uncut
 from pipehelper.calls import training
-from pipehelper.calls.weighing import has_count, share_count
+from pipehelper.loss.weights import has_count, share_count
 from pipehelper.placement.plan import counted
-from pipehelper.runtime import randomness
-from pipehelper.runtime.direct import run_directly
+from pipehelper.runtime.context import ChunkContext
 from pipehelper.runtime.engine import Engine
+from pipehelper.runtime.instrument.direct import run_directly
+from pipehelper.runtime.layers.generators import States
 
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 _NOISE = 1e-3  # a gradient this far below the largest is judged by that size: some are zero but for rounding
@@ -108,7 +109,7 @@ class _Trial:
         self, pieces: Cut, weight: Callable[[Any], Any] | None
     ) -> tuple[float, list[float], dict[str, Tensor], bool]:
         """The loss, the chunks' shares in it, the gradients, and whether random numbers were drawn."""
-        self._engine.forget_surveys()  # so that this step is learnt from what it does now
+        self._engine.facts.forget_all_but_state()  # so that this step is learnt from what it does now
         with self._undone() as generators:
             result, shares = training.run(self._engine, _copy_of(pieces), self._loss, weight)
             return float(result.loss), shares, _take_gradients(self._engine.model), generators.have_moved()
@@ -120,11 +121,23 @@ class _Trial:
                 if share:
                     if has_count(part := _copy_of(part)):
                         share_count(part, share)
-                    loss = run_directly(engine.wiring, self._loss, engine.model, part)
-                    with _without_autocast(engine):
-                        (loss * share).backward()
-                    total += float(loss.detach()) * share
+                    total += self._plain_step(part, share)
             return total, _take_gradients(engine.model)
+
+    def _plain_step(self, batch: Any, share: float) -> float:
+        engine = self._engine
+
+        def step(context: ChunkContext) -> float:
+            loss = self._loss(
+                engine.model, map_tensors(lambda t: engine.links.move(t, context.device), batch)
+            )
+            with _without_autocast(
+                engine
+            ):  # still in the context, since a checkpoint's replay may mix devices
+                _torch.backward([loss], [torch.full_like(loss, share)])
+            return float(loss.detach()) * share
+
+        return run_directly(engine.instrumentation, engine.model, step, seeded=True)
 
     def _loss(self, model: nn.Module, chunk: Any) -> Tensor:
         """The loss may reach leaves outside the model, such as a temperature. Keep their gradients too."""
@@ -138,9 +151,9 @@ class _Trial:
                 self._kept[leaf], leaf.grad = leaf.grad, None
 
     @contextmanager
-    def _undone(self) -> Iterator[randomness.States]:
+    def _undone(self) -> Iterator[States]:
         """Start with no gradients, and put gradients, buffers and generators back afterwards."""
-        model, generators = self._engine.model, randomness.States(self._engine.wiring.generators)
+        model, generators = self._engine.model, States(self._engine.instrumentation.generators)
         buffers = [
             (module, name, buffer, buffer.clone())
             for module in model.modules()

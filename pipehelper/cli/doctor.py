@@ -24,7 +24,7 @@ from pipehelper.cli.demo_model import TOLERANCE, LanguageModel, gradient_differe
 from pipehelper.placement.devices import CPU, resolve_devices
 from pipehelper.placement.plan import counted
 from pipehelper.placement.sizes import format_size
-from pipehelper.runtime.links import Link
+from pipehelper.runtime.memory.links import Link
 
 PAYLOAD_BYTES = 16 * 2**20
 

@@ -6,7 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
-from pipehelper._text import write_text
+from pipehelper._files import write_text
 from pipehelper.cli.arguments import count, index
 from pipehelper.cli.schedule import check_step
 from pipehelper.schedules import NAMES, Costs, Event, auto, build, layout

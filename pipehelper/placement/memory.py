@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from pipehelper._pickling import Stored
 from pipehelper.placement.cost.costs import Cost
 from pipehelper.placement.discover.parts import Part
 from pipehelper.schedules import Kind, Turn
@@ -34,7 +35,7 @@ OPTIMIZERS = {
 
 
 @dataclass(frozen=True)
-class Footprint:
+class Footprint(Stored):
     """One worker's predicted peak, in bytes.
 
     Attributes:

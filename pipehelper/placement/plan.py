@@ -9,6 +9,7 @@ from itertools import groupby
 
 import torch
 
+from pipehelper._pickling import Stored
 from pipehelper.placement.memory import Footprint
 from pipehelper.placement.sizes import format_size
 from pipehelper.schedules import Costs
@@ -19,7 +20,7 @@ _UNMEASURED = (
 
 
 @dataclass(frozen=True)
-class Stage:
+class Stage(Stored):
     """A run of consecutive layers on one device, with what else is used there.
 
     Attributes:
@@ -40,7 +41,7 @@ class Stage:
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Stored):
     """Where each part of a model goes, and what that is expected to cost. It prints as a table.
 
     Attributes:

@@ -1,29 +1,35 @@
-"""The jobs of one chunk: its forward, its backward, and the weight gradients that it put off."""
+"""The jobs of one chunk: its forward pass, its backward pass, and the weight gradients that it deferred."""
 
 from __future__ import annotations
 
 import contextvars
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from pipehelper import _torch
-from pipehelper.batch import map_tensors, named_leaves
-from pipehelper.runtime import randomness
-from pipehelper.runtime.itinerary import MARKER_GRADIENT, Itinerary
-from pipehelper.runtime.linear import Account
-from pipehelper.runtime.links import Parcel
-from pipehelper.runtime.passage import Passage
-from pipehelper.runtime.survey import Scout
-from pipehelper.runtime.turns import Cancelled, Outcome
+from pipehelper.batch import tensors
+from pipehelper.runtime.context import ChunkContext, Observations
+from pipehelper.runtime.executor.cursor import ScheduleCursor
+from pipehelper.runtime.executor.executor import Cancelled, Outcome
+from pipehelper.runtime.layers.device_mode import auto_device
+from pipehelper.runtime.memory.gradients import WeightGradStore, set_current_store
+from pipehelper.runtime.memory.inputs import admit
+from pipehelper.runtime.memory.links import Transfer
+from pipehelper.runtime.probe.recorder import ProbeRecorder, ProbeReport
+from pipehelper.runtime.run_config import RunConfig
 from pipehelper.schedules.schedule import F, I, Turn, W
 
-if TYPE_CHECKING:
-    from pipehelper.runtime.step import Step
+Call = Callable[[int, Any], tuple[Any, Tensor | None]]
+"""Runs the model on a chunk, given its index and batch. It returns an output, and the loss if it has one."""
+
+Seeds = Callable[["Chunk"], Sequence[Tensor | None]]
+"""The gradients of a chunk's `roots`."""
 
 _PHASES = {"F": "forward", "B": "backward", "I": "backward", "W": "deferred weight gradient"}
 _BACKWARD_TWICE = (
@@ -33,199 +39,202 @@ _BACKWARD_TWICE = (
 
 
 class Chunk:
-    """`index` counts along the batch. The itinerary's number counts only the chunks that run."""
+    """One micro-batch.
 
-    def __init__(self, step: Step, index: int, batch: Any) -> None:
-        self.index, self.batch = index, batch
+    Attributes:
+        index: Its place in the batch. Its number in a schedule counts only the chunks that run.
+        output: What its call returned.
+        inputs: Those of its tensors that need a gradient, each with the leaf that takes its place.
+        roots: Where its backward pass starts.
+        report: What it recorded, if it was the probe.
+    """
+
+    _context: ChunkContext
+    _cursor: ScheduleCursor
+
+    def __init__(self, index: int, batch: Any, rows: int) -> None:
+        self.index, self.batch, self.rows = index, batch, rows
+        self.observations = Observations()
         self.output: Any = None
-        self.has_run = self.is_running = False
-        self.inputs: list[tuple[Tensor, Tensor]] = []  # those that need a gradient, each with its stand-in
+        self.inputs: list[tuple[Tensor, Tensor]] = []
         self.roots: list[Any] = []
-        self.seeds: Callable[[], Sequence[Tensor | None]] = list  # the gradients of the roots
-        self.itinerary = Itinerary(step.course, index)
-        self.passage = passage = Passage(step.wiring, step.shared, step.wiring.stage_devices[0])
-        passage.itinerary = self.itinerary
-        passage.moments = [] if step.is_cut else None
-        self._step = step
-        self._context = contextvars.copy_context()
-        self._markers: list[Tensor] = []
-        self._deferred: dict[int, Account] = {}
+        self.report: ProbeReport | None = None
+        self.has_started = self.is_running = False
+        self._variables = contextvars.copy_context()
+        self._store: WeightGradStore | None = None  # of the backward turn that it is in
+        self._deferred: dict[int, WeightGradStore] = {}  # by position; each is handed to its `W` turn
 
-    def scout(self) -> Outcome:
-        """The forward, alone."""
-        self._context.run(self._forward, scouting=True)
-        return Outcome([Turn(0, F, 0)])
+    # Jobs, which run on worker threads
 
-    def forward(self) -> Outcome:
-        self._context.run(self._forward)
-        itinerary, course = self.itinerary, self._step.course
-        over = [itinerary.turn, *itinerary.skipped(itinerary.turn.stage + 1, len(course.path or ()))]
+    def forward(self, run: RunConfig, number: int, call: Call, seeds: Seeds | None) -> Outcome:
+        """With `seeds`, the backward pass follows in the same run."""
+        self._cursor = cursor = ScheduleCursor(run.route, number, marks=run.thread_state.grad)
+        self._context = ChunkContext(run.step, self.observations, run.step.devices[0], cursor)
+        self.has_started = True
+        self._variables.run(self._forward, run, call)
+        if run.route.path is None:  # the probe has a single turn
+            return Outcome([Turn(0, F, 0)])
+        over = cursor.turns_before(len(run.route.path))
         return Outcome(
-            over, (itinerary.backward_turn(-1), self.backward) if course.has_backward_turns else None
+            over, None if seeds is None else (cursor.backward_turn(-1), partial(self.backward, run, seeds))
         )
 
-    def backward(self) -> Outcome:
-        return Outcome(self._context.run(self._backward))
+    def backward(self, run: RunConfig, seeds: Seeds) -> Outcome:
+        return Outcome(self._variables.run(self._backward, run, seeds))
 
-    def pay(self, turn: Turn) -> Outcome:
+    def flush_weight_gradients(self, run: RunConfig, turn: Turn) -> Outcome:
         with self._blamed(turn):
-            self._step.ambient.settle_in()
-            clock, account = self._step.course.clock, self._deferred.pop(turn.stage)
-            reading = None if clock is None else clock.start(turn, account.worker)
-            account.pay(self.itinerary.stop_if_cancelled)
-            if clock is not None and reading is not None:
-                clock.stop(reading)
+            run.thread_state.apply()
+            timer, store = run.route.timer, self._deferred.pop(turn.stage)
+            timing = None if timer is None else timer.start(turn, store.worker)
+            store.flush(self._cursor.stop_if_cancelled)
+            if timer is not None and timing is not None:
+                timer.stop(timing)
         return Outcome([turn])
 
-    def gradients_of(self, wanted: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        """The backward on the calling thread, without turns and without touching `.grad`."""
-        roots, seeds = self._seeded_roots()
+    # For the caller's thread, between runs
+
+    def resume(self, run: RunConfig, number: int) -> ScheduleCursor:
+        """Join a run that has only this chunk's backward turns left, if any."""
+        self._cursor.follow(run.route, number)
+        return self._cursor
+
+    def hand_over_output(self) -> tuple[Any, list[Tensor]]:
+        """The output, and those of its tensors that need a gradient, which become the roots."""
+        output, self.output = self.output, None
+        results = list({id(x): x for x in tensors(output, caches=True) if x.requires_grad}.values())
+        self.roots = [get_gradient_edge(result) for result in results]
+        return output, results
+
+    def gradients_of(
+        self, wanted: Sequence[Tensor], seeds: Seeds, retain_graph: bool
+    ) -> Sequence[Tensor | None]:
+        """The backward pass, on this thread, without turns and without touching `.grad`."""
+        roots, gradients = self._seeded_roots(seeds)
         if not roots or not wanted:
             return [None] * len(wanted)
-        self.passage.open_account = None
-        with self.passage.entered(glued=False):
-            return torch.autograd.grad(roots, wanted, seeds, self._step.retains_graph, allow_unused=True)
+        # Given tensors instead of edges, `grad` would turn the device mode off for the checkpoints' replays.
+        context, edges = self._context, [get_gradient_edge(tensor) for tensor in wanted]
+        try:
+            for hook in context.hooks:
+                hook.before_backward()
+            with context.entered(), auto_device(context.config.moves):
+                return torch.autograd.grad(roots, edges, gradients, retain_graph, allow_unused=True)
+        finally:
+            for hook in context.hooks:
+                hook.after_backward()
 
-    def release(self) -> None:
-        """Let go of the graph."""
-        self.roots, self._markers, self.seeds = [], [], list
-        self.itinerary.take_markers()
-        self.itinerary.on_way_back = None
-        self.passage.close()
+    def whereabouts(self, turn: Turn | None = None) -> str:
+        cursor, layer = self._cursor, self._context.layer
+        stage = cursor.stage if turn is None else cursor.stage_of(turn)
+        inside = f", in {layer.name}" if layer is not None and turn is None else ""
+        phase = _PHASES[(turn or cursor.turn).kind]
+        return f"the {phase} of chunk {self.index}, stage {stage} on {cursor.route.devices[stage]}{inside}"
 
     def close(self) -> None:
-        self.release()
+        self._release_graph()
         self._deferred.clear()
         self.batch = self.output = None
         self.inputs = []
-        self.passage.moments = self.passage.denominators = None
+        self.observations.moments.clear()
+        self.observations.denominators.clear()
 
-    def _forward(self, scouting: bool = False) -> None:
-        step, passage, itinerary = self._step, self.passage, self.itinerary
-        with self._blamed(), step.ambient.forward():
-            itinerary.begin(Turn(0, F, itinerary.chunk), 0)
-            batch = self._admit()
-            if scouting or step.may_draw:
-                seed = randomness.chunk_seed(step.seed, self.index)
-                passage.dice = randomness.Dice(seed, step.wiring.generators, step.survey.draws)
-                passage.dice.learning = scouting or step.survey.missed_draws
-                passage.dice.exclusive = step.contends_for_generators
-            if scouting or step.survey.scoring.opaque:
-                passage.denominators = []
-            passage.scout = Scout(step.survey, batch, step.rows[self.index]) if scouting else None
-            glued = scouting or step.wiring.moves or step.shared.casts or step.watches_loss
-            with passage.entered(glued, forward=True):
-                self.output = step.call(self, batch)
-            itinerary.end()
-        if passage.watch is not None:
-            passage.watch.look(everywhere=True)
-        if passage.porter is not None:
-            passage.porter.relay.write_back()
-            passage.porter.relay.drop_graphs()
-        passage.scout = passage.watch = None
-        self._markers, self.has_run = itinerary.take_markers(), True
-        if not step.course.marks:
-            self.release()
+    # Forward
 
-    def _admit(self) -> Any:
-        """The batch, cut off from the caller's graph, each tensor on the device that first uses it."""
-        step = self._step
-        stand_ins: dict[int, Tensor] = {}
+    def _forward(self, run: RunConfig, call: Call) -> None:
+        context, cursor = self._context, self._cursor
+        with self._blamed(), run.thread_state.forward():
+            cursor.begin_turn(cursor.turn)
+            batch, self.inputs = admit(
+                self.batch, run.step.links, run.device_for, run.ready, run.outlives_call
+            )
+            recorder = ProbeRecorder(batch, self.rows) if run.is_probe else None
+            context.set_hooks(run.hooks_for(self.index, self.observations, recorder))
+            with context.entered(), context.forward_pass(), auto_device(run.watches_functions):
+                self.output, loss = call(self.index, batch)
+            if recorder is not None:
+                self.report = recorder.finish(self.output, loss)
+            cursor.end_turn()
+        context.activations.synchronize()
+        context.activations.drop_graphs()
+        self.observations.visits = cursor.visits
+        if not run.thread_state.grad:
+            self._release_graph()
+        elif loss is not None:
+            self.roots = [loss]
 
-        def stand_in(tensor: Tensor) -> Tensor:
-            # Ids that are given again as labels part ways, or the labels would queue behind the first stage.
-            if id(tensor) not in stand_ins or not tensor.is_floating_point():
-                local = tensor.data  # it has a version counter of its own, and a chunk may write in place
-                if tensor.requires_grad and step.course.marks:
-                    self.inputs.append((tensor, local.requires_grad_()))
-                    local = local.clone()
-                stand_ins[id(tensor)] = local
-            return stand_ins[id(tensor)]
+    # Backward
 
-        batch = map_tensors(stand_in, self.batch)
-        moved: dict[int, Tensor] = {}
-        for path, leaf in named_leaves(batch):
-            if isinstance(leaf, Tensor) and id(leaf) not in moved:
-                target = step.survey.first_use.get(path, step.wiring.stage_devices[0])
-                ready = None if leaf.requires_grad else step.ready.get(leaf.device)
-                moved[id(leaf)] = step.wiring.links.move(leaf, target, ready)
-                if moved[id(leaf)] is leaf and step.course.marks and not (step.weighs or leaf.requires_grad):
-                    moved[id(leaf)] = leaf.clone()  # the caller may refill it before its backward pass
-        return map_tensors(lambda tensor: moved[id(tensor)], batch)
-
-    def _backward(self) -> list[Turn]:
-        step, itinerary = self._step, self.itinerary
-        if step.contends_for_generators:
-            self.passage.guard = randomness.Dice(0, step.wiring.generators, {})
-        itinerary.on_way_back = self._go_back
+    def _backward(self, run: RunConfig, seeds: Seeds) -> list[Turn]:
+        # A checkpoint of the model's own runs the code between layers again, and that may mix devices.
+        mixes_devices = run.step.moves and self._replays(run)
         try:
-            with self._blamed(), self.passage.entered(glued=step.replays and step.wiring.moves):
-                step.ambient.settle_in()
-                self._begin_backward(-1)
-                self._differentiate()
-                over = self._end_backward()
+            with self._blamed(), self._context.entered(), auto_device(mixes_devices):
+                run.thread_state.apply()
+                self._begin_turn(run, -1)
+                self._cursor.backward(
+                    *self._seeded_roots(seeds), run.retains_graph, partial(self._go_back, run)
+                )
+                over = self._end_turn()
         finally:
-            if self.passage.guard is not None:
-                self.passage.guard.end()
-        if not step.retains_graph:
-            self.release()
+            self._leave_turn()
+        if not run.retains_graph:
+            self._release_graph()
         return over
 
-    def _differentiate(self) -> None:
-        roots, seeds = self._seeded_roots()
-        roots += self._markers
-        seeds += [MARKER_GRADIENT] * len(self._markers)
-        if roots:
-            _torch.backward(roots, seeds, self._step.retains_graph)
-
-    def _seeded_roots(self) -> tuple[list[Any], list[Tensor]]:
-        pairs = [
-            (root, seed) for root, seed in zip(self.roots, self.seeds(), strict=True) if seed is not None
-        ]
+    def _seeded_roots(self, seeds: Seeds) -> tuple[list[Any], list[Tensor]]:
+        pairs = [(root, seed) for root, seed in zip(self.roots, seeds(self), strict=True) if seed is not None]
         return [root for root, _ in pairs], [seed for _, seed in pairs]
 
-    def _go_back(self, stop: int, parcels: Sequence[Parcel]) -> None:
-        itinerary = self.itinerary
-        itinerary.course.turnstile.switch(self._end_backward(), itinerary.backward_turn(stop))
-        for parcel in parcels:
-            parcel.await_gradients()
-        self._begin_backward(stop)
+    def _go_back(self, run: RunConfig, stop: int, transfers: Sequence[Transfer]) -> None:
+        run.route.executor.switch(self._end_turn(), self._cursor.backward_turn(stop))
+        for transfer in transfers:
+            transfer.await_gradients()
+        self._begin_turn(run, stop)
 
-    def _begin_backward(self, stop: int) -> None:
-        itinerary, course = self.itinerary, self._step.course
-        turn = itinerary.backward_turn(stop)
-        stage = (course.path or ())[turn.stage]
-        if self.passage.guard is not None:
-            self.passage.guard.hold_all()
-        itinerary.begin(turn, stage)
-        self.passage.device = course.devices[stage]
-        defers = turn.kind is I and self._step.may_defer(stage)
-        self.passage.open_account = Account(self._step.gradients, course.workers[stage], defers)
+    def _begin_turn(self, run: RunConfig, stop: int) -> None:
+        turn = self._cursor.backward_turn(stop)
+        stage = self._cursor.stage_of(turn)
+        for hook in self._context.hooks:
+            hook.before_backward()
+        self._cursor.begin_turn(turn)
+        self._context.move_to(run.route.devices[stage])
+        defers = turn.kind is I and run.may_defer(stage, self._replays(run))
+        self._store = WeightGradStore(run.gradients, run.route.workers[stage], defers)
+        set_current_store(self._store)
 
-    def _end_backward(self) -> list[Turn]:
-        """The turns that are over: this one, and its weight turn if it put nothing off."""
-        turn, account = self.itinerary.turn, self.passage.open_account
+    def _end_turn(self) -> list[Turn]:
+        """The turns that are over: this one, and its `W` turn if it deferred nothing."""
+        turn, store = self._cursor.turn, self._store
         over = [turn]
         if turn.kind is I:
-            if account is not None and account.seal():
-                self._deferred[turn.stage] = account
+            if store is not None and store.close():
+                self._deferred[turn.stage] = store
             else:
                 over.append(Turn(turn.stage, W, turn.chunk))
-        self.itinerary.end()
-        if self.passage.guard is not None:
-            self.passage.guard.end()
+        self._cursor.end_turn()
+        self._leave_turn()
         return over
 
-    def whereabouts(self, turn: Turn | None = None) -> str:
-        course = self._step.course
-        stage = self.itinerary.stage if turn is None else (course.path or ())[turn.stage]
-        phase = _PHASES[(turn or self.itinerary.turn).kind]
-        layer = f", in {self.passage.layer.name}" if self.passage.layer is not None and turn is None else ""
-        return f"the {phase} of chunk {self.index}, stage {stage} on {course.devices[stage]}{layer}"
+    def _leave_turn(self) -> None:
+        self._store = None
+        set_current_store(None)
+        for hook in self._context.hooks:
+            hook.after_backward()
+
+    def _replays(self, run: RunConfig) -> bool:
+        return run.facts.checkpoints or self.observations.checkpoints
+
+    def _release_graph(self) -> None:
+        self.roots = []
+        if self.has_started:
+            self._cursor.release()
+            self._context.close()
 
     @contextmanager
     def _blamed(self, turn: Turn | None = None) -> Iterator[None]:
-        if turn is None:  # a deferred gradient may be computed beside the chunk's own backward
+        """Add to an error where it arose. A `W` turn is named, as it may run beside the chunk's backward."""
+        if turn is None:
             self.is_running = True
         try:
             yield
@@ -234,8 +243,8 @@ class Chunk:
                 error.add_note(f"pipehelper: raised in {self.whereabouts(turn)}")
                 if "backward through the graph a second time" in str(error):
                     error.add_note(_BACKWARD_TWICE)
-            # On this thread: torch 2.11's checkpoint takes its hooks off only when its frame is freed.
-            traceback.clear_frames(error.__traceback__)
+            # On this thread, because torch 2.11's checkpoint removes its hooks when its frame is freed.
+            _torch.clear_frames(error)
             raise
         finally:
             if turn is None:

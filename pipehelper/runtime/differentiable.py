@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from pipehelper import _torch
-from pipehelper.batch import map_tensors, tensors
+from pipehelper.batch import map_tensors
+from pipehelper.runtime.chunk import Chunk, Seeds
 from pipehelper.runtime.step import Step
 
 
 def connect(step: Step) -> list[Any]:
     """The outputs of a step whose forwards have run, joined to the caller's graph. It takes over the step."""
-    outputs = [chunk.output for chunk in step.chunks]
-    results: list[Tensor] = []
+    outputs, results = [], []
     for chunk in step.chunks:
-        roots = {id(x): x for x in tensors(chunk.output, caches=True) if x.requires_grad}.values()
-        chunk.roots, chunk.output = [get_gradient_edge(root) for root in roots], None
-        results += roots
+        output, differentiable = chunk.hand_over_output()
+        outputs.append(output)
+        results += differentiable
     if not results:
         step.close()
         return outputs
     given = [tensor for chunk in step.chunks for tensor, _ in chunk.inputs]
     parameters = [p for p in step.engine.model.parameters() if p.requires_grad]
     anchor = torch.empty(0, device="cpu", requires_grad=True)  # in case nothing else needs a gradient
-    connected = _Call.apply(_Owner(step, parameters), results, anchor, *given, *parameters)
+    owner = _Owner(step, parameters)
+    connected = _Call.apply(owner, results, anchor, *given, *parameters)
+    connected[0].grad_fn.register_prehook(owner.take_gradients)
     stand_ins = {id(result): tensor for result, tensor in zip(results, connected, strict=True)}
     return [map_tensors(lambda t: stand_ins.get(id(t), t), output, caches=True) for output in outputs]
 
@@ -39,6 +39,19 @@ class _Owner:
 
     def __init__(self, step: Step, parameters: Sequence[Tensor]) -> None:
         self.step, self.parameters = step, parameters
+        self._seeds: dict[Chunk, list[Tensor | None]] = {}
+
+    def take_gradients(self, gradients: Sequence[Tensor | None]) -> tuple[None, ...]:
+        """As arguments of `backward`, they would live on in the traceback of an out-of-memory error."""
+        remaining = iter(gradients)
+        self._seeds = {chunk: [next(remaining) for _ in chunk.roots] for chunk in self.step.chunks}
+        return (None,) * len(gradients)
+
+    def backward(self) -> list[Tensor | None]:
+        try:
+            return _backward(self.step, self.parameters, self._seeds.__getitem__)
+        finally:
+            self._seeds.clear()
 
     def __del__(self) -> None:
         self.step.close()
@@ -52,9 +65,8 @@ class _Call(torch.autograd.Function):
         return tuple(result.detach() for result in results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        owner = ctx.owner
-        step = owner.step
+    def backward(ctx: Any, *_: None) -> tuple[Tensor | None, ...]:
+        step = ctx.owner.step
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "pipe(...) cannot be differentiated twice (create_graph=True). Take such gradients inside "
@@ -64,34 +76,33 @@ class _Call(torch.autograd.Function):
             raise RuntimeError(
                 "Trying to backward through pipe(...) a second time. Pass retain_graph=True the first time."
             )
-        remaining = iter(gradients)
-        for chunk in step.chunks:
-            chunk.seeds = partial(list, [next(remaining) for _ in chunk.roots])
-        step.retains_graph = _torch.backward_retains_graph()
-        # Autograd calls the hooks once this node returns, and they see the whole gradient, as without chunks.
-        hooked = [parameter for parameter in owner.parameters if _torch.has_hooks(parameter)]
-        with (
-            step.engine.claimed(even_if_closed=True),
-            step.closed_on_failure(),
-            _torch.hooks_suspended(hooked),
-        ):
-            if _torch.backward_fills_every_grad():
-                result = _accumulate(step, owner.parameters, hooked)
-            else:
-                result = _compute(step, owner.parameters)
-        if not step.retains_graph:
-            step.close()
-        return None, None, None, *result
+        return None, None, None, *step.engine.exclusively(ctx.owner.backward, even_if_closed=True)
 
 
-def _accumulate(step: Step, parameters: Sequence[Tensor], hooked: Sequence[Tensor]) -> list[Tensor | None]:
+def _backward(step: Step, parameters: Sequence[Tensor], seeds: Seeds) -> list[Tensor | None]:
+    retain_graph = _torch.backward_retains_graph()
+    # Autograd calls the hooks once this node returns, and they see the whole gradient, as without chunks.
+    hooked = [parameter for parameter in parameters if _torch.has_hooks(parameter)]
+    with step.closed_on_failure(), _torch.hooks_suspended(hooked):
+        if _torch.backward_fills_every_grad():
+            found = _accumulate(step, parameters, hooked, seeds, retain_graph)
+        else:
+            found = _compute(step, parameters, seeds, retain_graph)
+    if not retain_graph:
+        step.close()
+    return found
+
+
+def _accumulate(
+    step: Step, parameters: Sequence[Tensor], hooked: Sequence[Tensor], seeds: Seeds, retain_graph: bool
+) -> list[Tensor | None]:
     """For `backward()`: the chunks add to `.grad` themselves, so no second copy of the gradients exists."""
-    step.ambient.catch_up()
+    step.thread_state.wait_for_caller()
     earlier = {parameter: parameter.grad for parameter in hooked}
     try:
         for parameter in hooked:
             parameter.grad = None
-        step.run(step.chunks, forward=False, backward=True)
+        step.run(step.chunks, seeds, forward=False, retain_graph=retain_graph)
         for_hooks = {parameter: parameter.grad for parameter in hooked}
     finally:
         for parameter, gradient in earlier.items():
@@ -104,13 +115,15 @@ def _accumulate(step: Step, parameters: Sequence[Tensor], hooked: Sequence[Tenso
     return [*gradients, *map(for_hooks.get, parameters)]
 
 
-def _compute(step: Step, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+def _compute(
+    step: Step, parameters: Sequence[Tensor], seeds: Seeds, retain_graph: bool
+) -> list[Tensor | None]:
     """For `autograd.grad` and `backward(inputs=...)`, which must leave `.grad` alone: a chunk at a time."""
     for_inputs: list[Tensor | None] = []
     totals: list[Tensor | None] = [None] * len(parameters)
     for chunk in step.chunks:
         wanted = [*(local for _, local in chunk.inputs), *parameters]
-        found = chunk.gradients_of(wanted)
+        found = chunk.gradients_of(wanted, seeds, retain_graph)
         for_inputs += found[: len(chunk.inputs)]
         for index, gradient in enumerate(found[len(chunk.inputs) :]):
             if gradient is not None:

@@ -1,4 +1,4 @@
-"""What outlives a step: the threads, and all that was learnt about the model."""
+"""What outlives a step: the threads, the wrappers on the model, and all that was learnt about it."""
 
 from __future__ import annotations
 
@@ -6,88 +6,79 @@ import contextvars
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from pipehelper import schedules
-from pipehelper.batch.shapes import relative_sizes
 from pipehelper.placement import Plan
-from pipehelper.runtime.clock import Reading
-from pipehelper.runtime.links import Links, at_home
-from pipehelper.runtime.notices import Notices
-from pipehelper.runtime.passage import others_put_down
-from pipehelper.runtime.state import Snapshot
-from pipehelper.runtime.survey import Survey
-from pipehelper.runtime.tuner import Tuner
-from pipehelper.runtime.wiring import Wiring
-from pipehelper.runtime.workers import Crew
-from pipehelper.schedules import Schedule
+from pipehelper.runtime.executor.threads import ThreadPool
+from pipehelper.runtime.instrument.install import Installation
+from pipehelper.runtime.interrupts import restoring_thread_state
+from pipehelper.runtime.layers import generators
+from pipehelper.runtime.memory.links import Links, at_home
+from pipehelper.runtime.probe.facts import FactsCache
+from pipehelper.runtime.probe.warn_once import WarnOnce
+from pipehelper.runtime.timing.scheduler import Scheduler
 
-_MOST_SURVEYS = 16
+T = TypeVar("T")
 
 # Workers inherit the caller's context, so this holds every engine whose step the present code is part of.
 _stepping: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("stepping", default=frozenset())
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_engines_lock = threading.Lock()
 
 
 class Engine:
-    def __init__(self, model: nn.Module, plan: Plan, links: Links, timeout: float | None) -> None:
-        modules = set(model.modules())
-        for other in list(_engines):
-            if other.model in modules or model in set(other.model.modules()):
-                other.close("A newer Pipeline has taken over this one's model. Use the newer one.")
-        self.model: nn.Module = model
-        self.plan: Plan = plan
-        self.timeout = timeout
-        self.wiring: Wiring = Wiring(model, plan, links)
-        self.crew = Crew()
-        self.replica: int = 0  # so that replicas with one seed draw different numbers
-        self.worker_names = [f"worker {index} ({device})" for index, device in enumerate(plan.devices)]
-        self.recordings: list[list[Reading]] = []
-        self.sets_attributes = False  # some scout has seen the model do so, if only once
-        self.notices = Notices(model)
-        self._surveys: dict[Hashable, Survey] = {}
-        self._tuners: dict[Hashable, Tuner] = {}
+    """`replica` is this pipeline's rank among its replicas, which draw different numbers from one seed."""
+
+    def __init__(
+        self, model: nn.Module, plan: Plan, links: Links, timeout: float | None, replica: int = 0
+    ) -> None:
+        for engine in _engines_of(model):
+            engine.close("A newer Pipeline has taken over this one's model. Use the newer one.")
+        self.model, self.plan, self.links = model, plan, links
+        self.timeout, self.replica = timeout, replica
+        self.installation = Installation(model, plan, links)
+        self.instrumentation = self.installation.instrumentation
+        self.pool = ThreadPool()
+        self.facts = FactsCache()
+        self.scheduler = Scheduler(plan)
+        self.warnings = WarnOnce(model)
         self._closed: str | None = None
         self._lock, self._process = threading.RLock(), os.getpid()
-        weakref.finalize(self, self.crew.close)  # also runs at exit
-        _engines.add(self)
+        weakref.finalize(self, self.pool.close)  # this also runs at exit
+        with _engines_lock:
+            _engines.add(self)
 
-    @contextmanager
-    def claimed(self, even_if_closed: bool = False) -> Iterator[None]:
-        """Calls from several threads take turns."""
+    def exclusively(self, function: Callable[[], T], even_if_closed: bool = False) -> T:
+        """Run one call of the pipeline. Calls from several threads take turns."""
         if id(self) in _stepping.get():
             raise RuntimeError(
                 "The pipeline was called from inside its own step, and would wait for itself. In "
                 "compute_loss, call the model that you are given: model(...), not pipe(...)."
             )
-        if self._process != os.getpid():
+        if self._process != os.getpid():  # the thread that held the lock did not survive the fork
             self._lock, self._process = threading.RLock(), os.getpid()
-        with others_put_down(), self._lock, at_home(self.plan.devices):
-            if self._closed and not even_if_closed:
-                raise RuntimeError(self._closed)
-            if not self.wiring.is_in_place():
-                raise RuntimeError(
-                    "Weights were moved to other devices after the Pipeline placed them, as .to(), .cuda(), "
-                    "tying them and load_state_dict(assign=True) do. Do that first, or build a new Pipeline."
-                )
-            self.crew.muster()
-            self.wiring.notice_compiled_layers()
-            token = _stepping.set(_stepping.get() | {id(self)})
-            try:
-                yield
-            finally:
-                _stepping.reset(token)
-                if self._closed:
-                    self.crew.close()
+
+        def run() -> T:
+            with generators.released(), self._lock, at_home(self.plan.devices):
+                self._check_ready(even_if_closed)
+                _stepping.set(_stepping.get() | {id(self)})
+                try:
+                    return function()
+                finally:
+                    if self._closed:
+                        self.pool.close()
+
+        # In a context of its own, so that no interrupt can leave `_stepping` set for the caller.
+        return contextvars.copy_context().run(restoring_thread_state, run, self.plan.devices)
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
-        """While claimed, with the workers idle: let this thread, and no other, begin another step."""
+        """Within `exclusively`, with the workers idle: let this thread, and no other, begin another step."""
         token = _stepping.set(_stepping.get() - {id(self)})
         try:
             with torch.autograd.set_multithreading_enabled(False):
@@ -99,56 +90,30 @@ class Engine:
         if id(self) in _stepping.get():
             raise RuntimeError("A pipeline cannot be closed from inside its own step. Close it afterwards.")
         with self._lock:
-            self._closed = reason
-            self._surveys.clear()
-            self.crew.close()
+            self._closed, self.facts = reason, FactsCache()
+            self.pool.close()
 
-    # Surveys
+    def _check_ready(self, even_if_closed: bool) -> None:
+        if self._closed and not even_if_closed:
+            raise RuntimeError(self._closed)
+        if not self.instrumentation.is_in_place():
+            raise RuntimeError(
+                "Weights were moved to other devices after the Pipeline placed them, as .to(), .cuda(), "
+                "tying them, load_state_dict(assign=True) and another Pipeline on shared layers do. Do that "
+                "first, or build a new Pipeline."
+            )
+        self.pool.check_idle()
 
-    def recall(self, kind: Hashable) -> Survey | None:
-        """The survey of such calls, unless an attribute has been set since."""
-        if (survey := self._surveys.get(kind)) is None:
-            return None
-        survey.state.accept_writes()
-        if not survey.state.changes():
-            return survey
-        self._surveys.pop(kind).state = Snapshot(())  # an output that is still about may refer to it
-        return None
 
-    def forget(self, kind: Hashable) -> None:
-        self._surveys.pop(kind, None)
+def refuse_takeover_from_inside(model: nn.Module) -> None:
+    """A new pipeline closes the model's old one, which cannot be done during that one's step."""
+    if any(id(engine) in _stepping.get() for engine in _engines_of(model)):
+        raise RuntimeError("A Pipeline cannot be built from inside a step of its model. Build it afterwards.")
 
-    def forget_surveys(self) -> None:
-        self._surveys = {kind: survey for kind, survey in self._surveys.items() if survey.stateful}
 
-    def remember(self, kind: Hashable, survey: Survey) -> None:
-        if survey.stateful:
-            survey.state = Snapshot(())  # it would keep a chunk's tensors alive
-        self._surveys.pop(kind, None)  # so that it counts as the newest
-        self._surveys[kind] = survey
-        for table in (self._surveys, self._tuners):
-            while len(table) > _MOST_SURVEYS:
-                del table[next(iter(table))]
-
-    # Schedules
-
-    def training_schedule(
-        self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]
-    ) -> Schedule:
-        if self.plan.schedule != "auto":
-            return schedules.build(self.plan.schedule, placement, len(batches))
-        if kind not in self._tuners or self._tuners[kind].placement != placement:
-            self._tuners[kind] = Tuner(placement, self.plan.in_flight)
-        return self._tuners[kind].schedule(relative_sizes(batches))
-
-    def wants_readings(self, kind: Hashable, trains: bool) -> bool:
-        tunes = trains and self.plan.schedule == "auto"
-        return bool(self.recordings) or (
-            tunes and (kind not in self._tuners or self._tuners[kind].is_measuring)
-        )
-
-    def take_readings(self, kind: Hashable | None, readings: Sequence[Reading]) -> None:
-        for recording in self.recordings:
-            recording += readings
-        if kind in self._tuners and self._tuners[kind].is_measuring:
-            self._tuners[kind].learn(readings)
+def _engines_of(model: nn.Module) -> list[Engine]:
+    """Those whose model is `model`, a part of it or a holder of it. Others may still share layers with it."""
+    modules = set(model.modules())
+    with _engines_lock:
+        engines = list(_engines)
+    return [engine for engine in engines if engine.model in modules or model in set(engine.model.modules())]

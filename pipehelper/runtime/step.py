@@ -1,4 +1,4 @@
-"""One call of a pipeline: scout if need be, run the chunks by a schedule, and tidy up."""
+"""One call of a pipeline: probe if need be, run the chunks by a schedule, and learn from what they saw."""
 
 from __future__ import annotations
 
@@ -6,141 +6,144 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from pipehelper import _torch, schedules
 from pipehelper.batch import Cut
-from pipehelper.runtime import randomness
-from pipehelper.runtime.ambient import Ambient
-from pipehelper.runtime.batch_norm import update_running_statistics
-from pipehelper.runtime.chunk import Chunk
-from pipehelper.runtime.clock import Clock
-from pipehelper.runtime.gradients import Gradients
-from pipehelper.runtime.itinerary import Course
-from pipehelper.runtime.linear import worth_fusing
-from pipehelper.runtime.loans import Loans
-from pipehelper.runtime.passage import Shared
-from pipehelper.runtime.study import Study
-from pipehelper.runtime.turns import Job, Outcome, Turnstile
-from pipehelper.schedules.schedule import B, F, Schedule, Turn, W
+from pipehelper.batch.shapes import varying_dims
+from pipehelper.placement.devices import CPU
+from pipehelper.runtime.chunk import Call, Chunk, Seeds
+from pipehelper.runtime.context import StepConfig
+from pipehelper.runtime.engine import Engine
+from pipehelper.runtime.executor.cursor import Route
+from pipehelper.runtime.executor.executor import Executor, Job, Outcome
+from pipehelper.runtime.executor.thread_state import ThreadState
+from pipehelper.runtime.executor.timer import TurnTimer, TurnTiming
+from pipehelper.runtime.layers import generators
+from pipehelper.runtime.layers.batch_norm import update_running_statistics
+from pipehelper.runtime.layers.linear import worth_fusing
+from pipehelper.runtime.layers.rng import RNGPolicy
+from pipehelper.runtime.memory.gradients import Gradients, accumulated_by_worker
+from pipehelper.runtime.memory.parameters import ParameterStore
+from pipehelper.runtime.probe.facts import ModelFacts
+from pipehelper.runtime.probe.learner import Learner
+from pipehelper.runtime.run_config import RunConfig
+from pipehelper.schedules.schedule import F, Schedule, Turn, W
 
-if TYPE_CHECKING:
-    from pipehelper.runtime.engine import Engine
-    from pipehelper.runtime.wiring import Wiring
-
-_ALONE = Schedule((0,), 1, ((Turn(0, F, 0),),))
+_PROBE_TURN = Turn(0, F, 0)
 
 
 class Step:
-    """`call(chunk, batch)` runs the model on a worker, and sets `chunk.roots` if a backward pass follows.
+    """Calls of equal `kind` are expected to take the same way through the model.
 
-    Calls of equal `kind` are expected to take the same way through the model. `weighs` says that the call
-    returns a mean loss, so that it matters what the mean is over.
+    `has_loss` says that `call` returns a mean loss, so that it matters what the mean is over.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        pieces: Cut,
-        call: Callable[[Chunk, Any], Any],
-        kind: Hashable,
-        weighs: bool,
-    ) -> None:
-        self.engine, self.call, self.weighs = engine, call, weighs
-        batches, self.rows = pieces.chunks, pieces.rows
-        self.wiring: Wiring = engine.wiring
-        self.retains_graph = False
-        self.on_worker_done: Callable[[int], None] | None = None  # called in a last turn of each worker
-        self.ambient = ambient = Ambient(engine.plan.devices)
-        self.is_cut: bool = len(batches) > 1
-        self._kind = kind, engine.model.training, ambient.grad
-        self.study = Study(engine, self._kind, batches)
-        self.survey = self.study.survey
-        self.seed = randomness.peek_seed() + engine.replica
-        self.ready = {stream.device: stream.record_event() for stream in ambient.streams}
+    def __init__(self, engine: Engine, pieces: Cut, call: Call, kind: Hashable, has_loss: bool) -> None:
+        self.engine, self._call, self._has_loss = engine, call, has_loss
+        plan, instrumentation = engine.plan, engine.instrumentation
+        self._any_compiled = engine.installation.refresh()
+        self.chunks = [
+            Chunk(i, *piece) for i, piece in enumerate(zip(pieces.chunks, pieces.rows, strict=True))
+        ]
+        self.thread_state = state = ThreadState(plan.devices)
+        self.gradients = Gradients(engine.links, len(plan.devices))
 
-        self.gradients = Gradients(self.wiring.links)
-        fuses = ambient.grad and self.is_cut
-        self._fused = worth_fusing(self.wiring.fusable_weights(), engine.plan.schedule) if fuses else {}
-        casts, loans = bool(ambient.autocast), Loans(self.wiring.links, self.ready)
-        self.shared: Shared = Shared(loans, self._fused, casts, casts or bool(self._fused))
-
-        workers = [stage.worker for stage in engine.plan.stages]
-        course = Course(self._turnstile(_ALONE, 1), workers, self.wiring.stage_devices, ambient.grad)
-        self.course: Course = course
-        if engine.wants_readings(self._kind, trains=weighs and fuses) or _torch.is_profiling():
-            course.clock = Clock(engine.plan.devices, lambda errand: course.turnstile.ask_caller(errand))
-        self.chunks = [Chunk(self, index, batch) for index, batch in enumerate(batches)]
-
-    @property
-    def replays(self) -> bool:
-        """Whether the model has checkpoints of its own, which run parts of it again in the backward pass."""
-        return self.ambient.grad and (self.survey.replays or self.shared.met_checkpoint)
-
-    @property
-    def may_draw(self) -> bool:
-        """False only if every stretch of the model is known to draw no random numbers."""
-        draws = self.survey.draws
-        stretches = 1 + 2 * len(self.wiring.gates)  # the start, and each gate with what follows it
-        unseen = len(draws) < stretches or self.survey.missed_draws
-        return unseen or bool(self.engine.plan.recomputed) or any(draws.values())
-
-    @property
-    def contends_for_generators(self) -> bool:
-        """A checkpoint sets the generators without asking, so chunks that use them must not run beside it."""
-        return self.replays and (bool(self.engine.plan.recomputed) or any(self.survey.draws.values()))
-
-    @property
-    def watches_loss(self) -> bool:
-        """Whether the loss may score other targets than it did for the scout."""
-        scoring = self.survey.scoring
-        return scoring.opaque or (self.weighs and bool(scoring.ignored - {-100}))
-
-    def may_defer(self, stage: int) -> bool:
-        """Deferring keeps the activations that recomputing was meant to drop, so it must be asked for."""
-        plan = self.engine.plan
-        saves_memory = self.replays or not plan.recomputed.isdisjoint(plan.stages[stage].layers)
-        return plan.schedule != "auto" or not saves_memory
-
-    def scout(self, chunk: Chunk) -> None:
-        """Run `chunk`'s forward alone, and learn from it."""
-        chunk.passage.watch = self.study.before_scout()
-        self._execute({Turn(0, F, 0): chunk.scout}, ())
-        self.study.after_scout(chunk.itinerary.visits)
-
-    def run(self, chunks: Sequence[Chunk], *, forward: bool = True, backward: bool) -> None:
-        """Run the forwards that remain of `chunks`, or their backwards, or both in one schedule."""
-        course, serial = self.course, self.study.is_serial
-        schedule = self._schedule(chunks, forward, backward, serial)
-        jobs, over = self._jobs(schedule, chunks, forward, backward)
-        if backward and self.on_worker_done is not None:
-            schedule = self._with_last_turns(schedule, jobs, self.on_worker_done)
-        course.turnstile = self._turnstile(
-            schedule, 1 if serial else len(schedule.placement) + 2 * len(schedule.orders)
+        self._kind = kind, engine.model.training, state.grad
+        layers = instrumentation.layers()
+        self.learner = Learner(
+            engine.facts, engine.warnings, engine.model, plan, layers, self._kind, varying_dims(pieces.chunks)
         )
+        self._seed = generators.peek_seed() + engine.replica
+        self._ready = {stream.device: stream.record_event() for stream in state.streams}
+        is_cut = len(self.chunks) > 1
+        fuses = state.grad and is_cut
+        self._fused = worth_fusing(engine.installation.fusable_weights(), plan.schedule) if fuses else {}
+        self._config = StepConfig(
+            instrumentation.modules,
+            instrumentation.stage_devices,
+            engine.links,
+            ParameterStore(engine.links, self._ready),
+            instrumentation.moves,
+            takes_turns=True,
+            is_cut=is_cut,
+            casts=bool(state.autocast),
+            fused=self._fused,
+        )
+        self._is_timed = (
+            engine.scheduler.wants_timings(self._kind, has_loss and fuses) or _torch.is_profiling()
+        )
+        self._timings: list[TurnTiming] = []
+        self._probe: Chunk | None = None
 
-        generators = randomness.States(self.wiring.generators)
-        # A replay leaves the seeds of a chunk that was being watched, which must not pass for draws.
-        watched = self.study.needs_scout or self.survey.missed_draws
+    @property
+    def facts(self) -> ModelFacts:
+        return self.learner.facts
+
+    def probe(self, chunk: Chunk) -> None:
+        """Run `chunk`'s forward pass alone, and learn from it."""
+        self._probe = chunk
+        run = self._configure(Schedule((0,), 1, ((_PROBE_TURN,),)), slots=1, path=None)
+        self._execute(run, {_PROBE_TURN: partial(chunk.forward, run, 0, self._call, None)}, ())
+        assert chunk.report is not None
+        self.learner.after_probe(chunk.report, chunk.observations)
+
+    def run(
+        self,
+        chunks: Sequence[Chunk],
+        seeds: Seeds | None = None,
+        *,
+        forward: bool = True,
+        retain_graph: bool = False,
+        on_worker_done: Callable[[int], None] | None = None,
+    ) -> None:
+        """Run the forward passes that remain of `chunks`, and with `seeds` their backward passes too.
+
+        `on_worker_done(worker)` is called in a last turn of each worker.
+        """
+        engine, backward, serial = self.engine, seeds is not None, self.learner.is_serial
+        schedule = self._schedule(chunks, forward, backward, serial)
+        last_turns = {} if on_worker_done is None else _last_turns(schedule)
+        slots = 1 if serial else len(schedule.placement) + 2 * len(schedule.orders)
+        run = self._configure(schedule, slots, self.facts.path, backward, retain_graph, last_turns)
+        jobs, over = self._jobs(run, chunks, seeds, forward)
+        if on_worker_done is not None:
+            jobs |= {turn: partial(self._finish, on_worker_done, w, turn) for w, turn in last_turns.items()}
+
+        before = generators.States(engine.instrumentation.generators)
         try:
             if backward:
                 self.gradients.adopt((w, home) for w, home in self._fused.items() if home is not None)
-            self._execute(jobs, over)
+            with accumulated_by_worker(self._homes() if backward and self.facts.reentrant else {}):
+                self._execute(run, jobs, over)
         finally:
-            self.shared.loans.clear()
-            self.gradients.settle()
-            self.wiring.links.fence()
-            if not self.engine.crew.is_stuck:  # or it might hold a generator for ever
-                missed_draws = generators.have_moved() and not (watched and backward and self.replays)
-                if backward and self.replays:  # checkpoints on several threads restore each other's states
-                    generators.restore()
+            self._config.parameters.clear()
+            self.gradients.flush_to_grad()
+            engine.links.fence()
+            replays = self.facts.checkpoints or any(chunk.observations.checkpoints for chunk in chunks)
+            if not engine.pool.is_stuck:  # a stuck thread might hold a generator for ever
+                moved = before.have_moved()
+                if backward and replays:  # checkpoints on several threads restore each other's states
+                    before.restore()
 
-        if course.clock is not None:
-            readings, course.clock.readings = course.clock.readings, []
-            self.engine.take_readings(self._kind if self.is_cut and not serial else None, readings)
+        overlapped = self._config.is_cut and not serial
+        if self._is_timed:
+            timings, self._timings = self._timings, []
+            engine.scheduler.take_timings(self._kind if overlapped else None, timings)
         if forward:
+            # A checkpoint restores the seeds that a watched chunk had, and that change is no draw.
+            was_watched = self._probe is not None or self.facts.missed_draws
+            missed_draws = moved and not (was_watched and backward and replays)
+            recomputes_unseeded = bool(engine.plan.recomputed) and CPU in self._config.devices
+            if (
+                missed_draws
+                and not was_watched
+                and self.thread_state.grad
+                and (replays or recomputes_unseeded)
+            ):
+                engine.warnings.unrepeatable_draw()
             self._conclude(chunks, missed_draws)
 
     def send_gradients_upstream(self) -> None:
@@ -154,87 +157,130 @@ class Step:
         """Free all that the step holds. Its parts refer to each other, so it would wait for the collector."""
         for chunk in self.chunks:
             chunk.close()
-        self.chunks, self.on_worker_done, self.course.clock = [], None, None
-        self.shared.loans.clear()
-        self.course.turnstile.forget_jobs()
+        self.chunks = []
+        self._config.parameters.clear()
 
     @contextmanager
     def closed_on_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
+            self.engine.facts.note_failure(chunk.observations for chunk in self.chunks)
             self.close()
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
             raise
 
     def _schedule(self, chunks: Sequence[Chunk], forward: bool, backward: bool, serial: bool) -> Schedule:
-        placement = tuple(self.course.workers[stage] for stage in self.survey.path)
-        count = len(chunks)
+        stages, scheduler = self.engine.plan.stages, self.engine.scheduler
+        placement = tuple(stages[stage].worker for stage in self.facts.path)
         if serial:
-            kinds, whole = [F] * forward + [B] * backward, schedules.build("sequential", placement, count)
-            orders = tuple(tuple(turn for turn in order if turn.kind in kinds) for order in whole.orders)
-            return Schedule(placement, count, orders)
+            return scheduler.serial(placement, len(chunks), forward, backward)
         if forward and backward:
-            return self.engine.training_schedule(self._kind, placement, [chunk.batch for chunk in chunks])
-        return (schedules.forward_only if forward else schedules.backward_only)(placement, count)
+            return scheduler.training(self._kind, placement, [chunk.batch for chunk in chunks])
+        return (schedules.forward_only if forward else schedules.backward_only)(placement, len(chunks))
+
+    def _configure(
+        self,
+        schedule: Schedule,
+        slots: int,
+        path: Sequence[int] | None,
+        backward: bool = False,
+        retain_graph: bool = False,
+        last_turns: dict[int, Turn] | None = None,
+    ) -> RunConfig:
+        engine, plan = self.engine, self.engine.plan
+        splits = frozenset((t.stage, t.chunk) for order in schedule.orders for t in order if t.kind is W)
+        if last_turns:
+            orders = [(*o, last_turns[w]) if w in last_turns else o for w, o in enumerate(schedule.orders)]
+            schedule = Schedule(schedule.placement, schedule.chunks, tuple(orders))
+        executor = Executor(schedule, engine.pool, slots, plan.devices)
+        timer = TurnTimer(plan.devices, executor.call_on_caller) if self._is_timed else None
+        workers = [stage.worker for stage in plan.stages]
+        return RunConfig(
+            self._config,
+            plan,
+            self.thread_state,
+            self._ready,
+            self.gradients,
+            self._seed,
+            self._has_loss,
+            Route(executor, timer, workers, self._config.devices, path, backward, splits),
+            self.facts,
+            self._rng_policy(is_probe=path is None),
+            self.learner.detector,
+            retain_graph,
+        )
+
+    def _rng_policy(self, is_probe: bool) -> RNGPolicy:
+        facts, grad = self.facts, self.thread_state.grad
+        recomputes = grad and bool(self.engine.plan.recomputed)
+        draws = facts.missed_draws or any(facts.draws.values())
+        return RNGPolicy(
+            self.engine.instrumentation.generators,
+            facts.draws,
+            watches_all=is_probe or facts.missed_draws,
+            contended=grad and (draws or (recomputes and (self._config.moves or self._any_compiled))),
+            checkpoints=grad and facts.checkpoints,
+            recomputes=recomputes,
+        )
 
     def _jobs(
-        self, schedule: Schedule, chunks: Sequence[Chunk], forward: bool, backward: bool
+        self, run: RunConfig, chunks: Sequence[Chunk], seeds: Seeds | None, forward: bool
     ) -> tuple[dict[Turn, Job], list[Turn]]:
-        """The jobs that can be named ahead, by first turn, and the turns that nobody will take."""
-        course, path = self.course, self.survey.path
-        deferred = [turn for order in schedule.orders for turn in order if turn.kind is W]
-        course.path, course.has_backward_turns = path, backward
-        course.splits = {(turn.stage, turn.chunk) for turn in deferred}
-        jobs: dict[Turn, Job] = {turn: partial(chunks[turn.chunk].pay, turn) for turn in deferred}
+        """The jobs that are known ahead, each under its first turn, and the turns that nobody will take."""
+        jobs: dict[Turn, Job] = {}
         over: list[Turn] = []
+        for position, number in run.route.splits:
+            turn = Turn(position, W, number)
+            jobs[turn] = partial(chunks[number].flush_weight_gradients, run, turn)
         for number, chunk in enumerate(chunks):
-            itinerary = chunk.itinerary
-            if not chunk.has_run:
-                itinerary.chunk, chunk.passage.watch = number, self.study.watch
-                jobs[Turn(0, F, number)] = chunk.forward
+            if not chunk.has_started:
+                jobs[Turn(0, F, number)] = partial(chunk.forward, run, number, self._call, seeds)
                 continue
-            itinerary.adopt_path(number)
-            for position in range(len(path)):
-                over += [Turn(position, F, number)] * forward
-                if position not in itinerary.stops:
-                    over += itinerary.skipped(position, position + 1, forward=False)
-            if backward:
-                jobs[itinerary.backward_turn(-1)] = chunk.backward
+            cursor = chunk.resume(run, number)
+            over += [Turn(position, F, number) for position in range(len(self.facts.path)) if forward]
+            over += cursor.unused_backward_turns()
+            if seeds is not None:
+                jobs[cursor.backward_turn(-1)] = partial(chunk.backward, run, seeds)
         return jobs, over
 
-    def _with_last_turns(
-        self, schedule: Schedule, jobs: dict[Turn, Job], done: Callable[[int], None]
-    ) -> Schedule:
-        def finish(turn: Turn, worker: int) -> Outcome:
-            self.ambient.settle_in()
-            done(worker)
-            return Outcome([turn])
+    def _finish(self, on_worker_done: Callable[[int], None], worker: int, turn: Turn) -> Outcome:
+        self.thread_state.apply()
+        on_worker_done(worker)
+        return Outcome([turn])
 
-        orders = list(schedule.orders)
-        for worker in set(schedule.placement):
-            turn = Turn(schedule.placement.index(worker), W, schedule.chunks)
-            orders[worker] += (turn,)
-            jobs[turn] = partial(finish, turn, worker)
-        return Schedule(schedule.placement, schedule.chunks, tuple(orders))
+    def _homes(self) -> dict[Tensor, int]:
+        """The first worker that holds each parameter."""
+        return {
+            parameter: self.engine.plan.stages[layer.stages[0]].worker
+            for module, layer in reversed(self.engine.instrumentation.layers())
+            if layer.stages
+            for parameter in module.parameters()
+        }
 
-    def _turnstile(self, schedule: Schedule, seats: int) -> Turnstile:
-        return Turnstile(schedule, self.engine.crew, seats, self.engine.worker_names, self._running)
+    def _execute(self, run: RunConfig, jobs: dict[Turn, Job], over: Sequence[Turn]) -> None:
+        try:
+            run.route.executor.run(jobs, over, self.engine.timeout, self._describe_running)
+        finally:
+            self.thread_state.restore_thread_count()
+        if run.route.timer is not None:
+            self._timings += run.route.timer.timings
 
-    def _running(self) -> list[str]:
+    def _describe_running(self) -> list[str]:
         return [chunk.whereabouts() for chunk in self.chunks if chunk.is_running]
 
-    def _execute(self, jobs: dict[Turn, Job], over: Sequence[Turn]) -> None:
-        try:
-            self.course.turnstile.run(jobs, over, self.engine.timeout)
-        finally:
-            self.ambient.leave()
-
     def _conclude(self, chunks: Sequence[Chunk], missed_draws: bool) -> None:
-        if missed_draws or any(chunk.passage.dice and chunk.passage.dice.drew for chunk in self.chunks):
-            randomness.spend_seed()
-        self.survey.replays = self.replays
+        if missed_draws or any(chunk.observations.drew for chunk in self.chunks):
+            generators.spend_seed()
+        probe = self._probe.observations if self._probe in chunks and self._probe is not None else None
+        others = [chunk.observations for chunk in chunks if chunk is not self._probe]
         try:
-            self.study.conclude([chunk.itinerary.visits for chunk in chunks], missed_draws)
-        finally:
-            update_running_statistics(chunk.passage.moments or () for chunk in chunks)
+            self.learner.conclude(probe, others, missed_draws)
+        finally:  # a warning may have been turned into an error
+            update_running_statistics(chunk.observations.moments for chunk in chunks)
+
+
+def _last_turns(schedule: Schedule) -> dict[int, Turn]:
+    """For each worker, a turn that belongs to no chunk."""
+    placement = schedule.placement
+    return {worker: Turn(placement.index(worker), W, schedule.chunks) for worker in set(placement)}

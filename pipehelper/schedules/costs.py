@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import NamedTuple
 
+from pipehelper._pickling import Stored
 from pipehelper.schedules.schedule import check_placement
 
 Amounts = float | Sequence[float]
@@ -17,7 +18,7 @@ ROUNDING = 1e-9  # shares, and times relative to the whole, count as equal withi
 
 
 @dataclass(frozen=True)
-class Costs:
+class Costs(Stored):
     """The cost of one chunk, in any one unit of time. Each field is one number per stage, or one for all.
 
     Attributes:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from pipehelper._text import write_text
+from pipehelper._files import write_text
 from pipehelper.schedules import chart, picture, trace
 from pipehelper.schedules.notation import SECONDS, duration
 from pipehelper.schedules.schedule import MAX_STAGES, F, Turn, check_count

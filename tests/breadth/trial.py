@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from pipehelper import Pipeline
-from pipehelper.runtime.loans import Loans
+from pipehelper.runtime.memory.parameters import ParameterStore
 from tests.support import gradients
 
 CHUNKS, STEPS = 4, 2  # the first step scouts
@@ -50,14 +50,14 @@ def trial(model, batch, devices, compute_loss=own_loss, **options):
     loss.backward()
     expected = gradients(reference)
 
-    faults, copied, value = [], set(), Loans.value
+    faults, copied, value = [], set(), ParameterStore.value
 
-    def spy(loans, parameter, device, dtype):
+    def spy(store, parameter, device, dtype):
         if parameter.device != device:
             copied.add(parameter)
-        return value(loans, parameter, device, dtype)
+        return value(store, parameter, device, dtype)
 
-    with warnings.catch_warnings(record=True) as caught, mock.patch.object(Loans, "value", spy):
+    with warnings.catch_warnings(record=True) as caught, mock.patch.object(ParameterStore, "value", spy):
         warnings.simplefilter("always")
         with Pipeline(model, devices, chunks=CHUNKS, timeout=60, **options) as pipe:
             for _ in range(STEPS):

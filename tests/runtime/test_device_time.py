@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pipehelper import Pipeline, schedules
-from pipehelper.runtime.links import Link
+from pipehelper.runtime.memory.links import Link
 from tests import support
 from tests.runtime.test_transformers import llama
 from tests.vdev.replay import replay

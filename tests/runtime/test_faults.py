@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from pipehelper import Pipeline, schedules
-from pipehelper.runtime.gradients import Gradients
+from pipehelper.runtime.memory.gradients import Gradients
 from tests import support
 from tests.runtime.probes import Script, numbered
 from tests.support import SCHEDULES, assert_same_gradients

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from pipehelper import Along, Pipeline
-from pipehelper.runtime import randomness
+from pipehelper.runtime.layers import generators
 from tests import support
 from tests.support import WIDTH, assert_same_gradients, assert_trains_like_unsplit
 
@@ -137,12 +137,12 @@ def test_a_timeout_does_not_wait_for_the_generators():
 def test_ctrl_c_in_a_direct_call_leaves_no_generator_locked(accelerators, monkeypatch):
     pipe = Pipeline(nn.Sequential(*blocks(0.5)), accelerators, chunks=2, timeout=20)
 
-    def interrupted(dice, device):
-        randomness._lock(device).acquire()
+    def interrupted(lock, devices):
+        generators._lock(devices[0]).acquire()
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(randomness.Dice, "_take", interrupted)
+        patch.setattr(generators.GeneratorLock, "_acquire", interrupted)
         pipe.model(support.pairs()[0])
     assert pipe.forward_backward(support.pairs(), support.squared_error).loss.isfinite()
 

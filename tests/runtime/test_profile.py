@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from pipehelper import Chunks, Pipeline, schedules
-from pipehelper.runtime.clock import Reading
-from pipehelper.runtime.profile import Profile
+from pipehelper.runtime.executor.timer import TurnTiming
+from pipehelper.runtime.timing.profile import Profile
 from tests import support
 from tests.runtime.probes import Script, numbered
 
@@ -61,7 +61,7 @@ def test_the_profile_says_what_holds_a_step_back(spans, processor_share, advice)
     profile = Profile([torch.device("cpu")] * 2)
     for worker, (start, end) in enumerate(spans):
         turn = schedules.Turn(worker, schedules.Kind.FORWARD, worker)
-        profile._readings.append(Reading(turn, worker, start, end, (end - start) * processor_share))
+        profile._timings.append(TurnTiming(turn, worker, start, end, (end - start) * processor_share))
     profile._is_open = False
     assert len(profile.advice) == len(advice)
     assert all(words in note for words, note in zip(advice, profile.advice, strict=True))

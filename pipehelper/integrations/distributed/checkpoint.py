@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pipehelper._text import write_errors
+from pipehelper._files import write_errors
 from pipehelper.checkpoint import load_checkpoint, save_checkpoint
 from pipehelper.integrations.distributed.stages import Stages
 from pipehelper.pipeline import Pipeline

@@ -15,7 +15,7 @@ from pipehelper.placement.apply.materialise import initialise
 from pipehelper.placement.apply.move import fill
 from pipehelper.placement.discover.parts import tensors_of
 from pipehelper.replicas.channel import Channel, as_bytes
-from pipehelper.runtime import randomness
+from pipehelper.runtime.layers.generators import own_numbers
 
 
 class Ownership:
@@ -42,7 +42,7 @@ class Ownership:
         """Move this rank's tensors to `device` and the rest to the meta device, keeping objects and ties."""
         if any(tensor.is_meta for tensor in self._holders):
             blank = [tensor for tensor in self._own if tensor.is_meta]
-            with ExitStack() as undo, own_random_numbers(self._channel.rank, device):
+            with ExitStack() as undo, own_numbers(self._channel.rank, device):
                 for tensor in blank:
                     undo.callback(fill, tensor, tensor.detach())
                     fill(tensor, torch.empty_like(tensor, device=device))
@@ -137,16 +137,3 @@ class Ownership:
                 tensor.copy_(flat.view(tensor.dtype).view(tensor.shape))
             for other in others if channel.rank == first else ():
                 dist.send(flat, group=channel.group, group_dst=other)
-
-
-@contextmanager
-def own_random_numbers(salt: int, device: torch.device) -> Iterator[None]:
-    """Draw other numbers than the other ranks, and yet leave the generators of all in the same state."""
-    seed = randomness.chunk_seed(randomness.peek_seed(), salt)
-    dice = randomness.Dice(seed, randomness.generators_of([device]), {})
-    dice.begin(None)
-    try:
-        yield
-    finally:
-        dice.end()
-        randomness.spend_seed()

@@ -13,11 +13,11 @@ from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from pipehelper._warn import warn
-from pipehelper.batch.weights import find_labels
 from pipehelper.integrations.distributed.capture import Capture, part_of, tensors_in
 from pipehelper.integrations.distributed.cutting import cut_graph, needing_gradients
 from pipehelper.integrations.distributed.graphs import extract, memory_of, written_by
 from pipehelper.integrations.distributed.scoring import classification_losses, find_targets
+from pipehelper.loss.counts import find_labels
 from pipehelper.placement import Plan
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from pipehelper.integrations.distributed.capture import Capture
 from pipehelper.integrations.distributed.graphs import arguments, extract, memory_of, written_by
-from pipehelper.runtime.targets import denominator
+from pipehelper.loss.tracing import denominator
 
 _aten = torch.ops.aten
 _LOSSES = (_aten.cross_entropy_loss.default, _aten.nll_loss_nd.default, _aten.nll_loss.default)

@@ -14,18 +14,19 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from pipehelper.batch import Cut, cut
-from pipehelper.batch.weights import weigh
 from pipehelper.calls.training import ComputeLoss, StepResult, check_step_arguments, default_loss
 from pipehelper.integrations.distributed.capture import tensors_in
-from pipehelper.integrations.distributed.ownership import Ownership, own_random_numbers
+from pipehelper.integrations.distributed.ownership import Ownership
 from pipehelper.integrations.distributed.program import Program
 from pipehelper.integrations.distributed.programs import Programs
+from pipehelper.loss.counts import weigh
 from pipehelper.placement import Plan, make_plan, resolve_devices
 from pipehelper.placement.discover.parts import tensors_of
 from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
 from pipehelper.replicas import Replicas, Startup, has_no_rows
 from pipehelper.replicas.channel import Channel, as_bytes, check_group, digest, first_to_differ
-from pipehelper.runtime.notices import Notices
+from pipehelper.runtime.layers.generators import own_numbers
+from pipehelper.runtime.probe.warn_once import WarnOnce
 from pipehelper.schedules.named import check_name
 
 
@@ -124,7 +125,7 @@ class Stages:
         self._agree((plan.balance, schedule), "cut the model differently. Give all the same arguments")
 
         self._programs = Programs(model, compute_loss or default_loss, self.plan, group, self.device)
-        self._notices = Notices(model)
+        self._warnings = WarnOnce(model)
         (program,) = self._programs.for_chunks(self._cut(example).chunks[:1])
         self._ownership = Ownership(model, plan, program.users, channel)
         peers = None if replica_group is None else self._compare_replicas(replica_group)
@@ -219,7 +220,7 @@ class Stages:
         salt = channel.rank + (0 if self._replicas is None else self._replicas.rank * channel.size)
         used = {tensor for program in runs for tensor in program.users} if factors is not None else set()
         try:
-            with self._ownership.summing_tied_gradients(used), own_random_numbers(salt, self.device):
+            with self._ownership.summing_tied_gradients(used), own_numbers(salt, self.device):
                 for program, indexes in runs.items():
                     chunks = [pieces.chunks[index] for index in indexes]
                     own = program.run(
@@ -252,7 +253,7 @@ class Stages:
             if trains and not program.is_differentiable:
                 raise RuntimeError("The loss depends on no trainable parameter. To evaluate, use no_grad().")
         if len(programs) > 1:
-            self._notices.batch_norm()
+            self._warnings.batch_norm()
 
     def _agree(self, description: object, difference: str) -> None:
         if self._channel.is_broken:

@@ -20,9 +20,9 @@ from transformers.training_args import OptimizerNames
 
 from pipehelper._warn import warn
 from pipehelper.batch import Chunks, Cut, cut, join, map_tensors
-from pipehelper.batch.weights import Count
 from pipehelper.calls.training import StepResult
-from pipehelper.integrations.transformers.reduction import Reduction, find_reduction
+from pipehelper.loss.counts import Count
+from pipehelper.loss.reduction import Reduction, find_reduction
 from pipehelper.pipeline import Pipeline
 
 Items = Tensor | int | None  # Trainer's `num_items_in_batch`

@@ -1,0 +1,51 @@
+"""The default weight of each chunk, by what is known of how the loss reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from pipehelper.batch import Cut
+from pipehelper.loss.counts import find_labels, weigh
+from pipehelper.loss.tracing import LossInfo
+
+# Given this, a transformers head divides its sum by it. Some take a mean anyway.
+COUNT = "num_items_in_batch"
+
+
+def has_count(inputs: Any) -> bool:
+    return isinstance(inputs, Mapping) and inputs.get(COUNT) is not None
+
+
+def share_count(inputs: Any, share: float) -> None:
+    """Give a chunk its share of the count. Either kind of head then returns the chunk's own mean."""
+    inputs[COUNT] = inputs[COUNT] * share  # each chunk has containers of its own
+
+
+def default_weights(pieces: Cut, loss: LossInfo) -> list[float]:
+    """The scored labels of each chunk, or else its rows."""
+    count = loss.labels or find_labels(pieces.chunks[0])
+    return [float(rows) for rows in pieces.rows] if count is None else weigh(pieces.chunks, count)
+
+
+def revised_weights(pieces: Cut, loss: LossInfo, guessed: list[float], counted: bool) -> list[float]:
+    """The default weights once the probe has shown how the loss reads the labels."""
+    if counted and not (loss.means or loss.targets_computed):
+        # The probe has divided a sum by its share of the count already. Any shares are right for a sum, as
+        # long as they stay the same.
+        return guessed
+    return guessed if loss.labels in (None, find_labels(pieces.chunks[0])) else default_weights(pieces, loss)
+
+
+def scored_weights(
+    batches: Sequence[Any], loss: LossInfo, denominators: Sequence[Sequence[Tensor]]
+) -> list[float] | None:
+    """What a model's one cross-entropy was a mean over in each chunk, where `labels` do not tell."""
+    if len(batches) == 1:
+        return None
+    if loss.targets_computed:
+        return weigh(denominators, itemgetter(0)) if all(len(each) == 1 for each in denominators) else None
+    return weigh(batches, loss.means[0]) if loss.labels is None and len(loss.means) == 1 else None

@@ -1,0 +1,299 @@
+"""What the code around a layer can know about the chunk that is running, and the interface of that code."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipehelper import _torch
+from pipehelper._pickling import Stored
+from pipehelper.runtime.executor.cursor import ScheduleCursor
+from pipehelper.runtime.memory.activations import ActivationCache
+from pipehelper.runtime.memory.links import Links
+from pipehelper.runtime.memory.parameters import ParameterStore
+
+
+@dataclass(frozen=True, eq=False)
+class Layer(Stored):
+    """What the plan says about a layer, or about a module with weights outside the layers.
+
+    Attributes:
+        name: Its qualified name in the model.
+        device: The device of its first stage.
+        stages: The stage of each of its places in the lists of layers. It is empty for an outer module,
+            which runs in whichever turn calls it.
+        opens: For an outer module between two stages, such as a downsampler: the name of the layer before
+            it, and the stage that it begins if it is called next.
+        recomputed: Whether it runs again in the backward pass.
+        has_uncast_weights: Whether autocast would cast some of its weights anew for every chunk.
+    """
+
+    name: str
+    device: torch.device
+    stages: tuple[int, ...]
+    opens: tuple[str, int] | None = None
+    recomputed: bool = False
+    has_uncast_weights: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class StepConfig:
+    """What all chunks of a step, or a direct call of the model, go by. It is settled before any starts.
+
+    Attributes:
+        modules: The model's modules, with the `Layer` of those that have one.
+        devices: The device of each stage.
+        links: The links between them.
+        parameters: The step's copies of weights.
+        moves: Whether any stage is on an accelerator, so that tensors may have to change device.
+        takes_turns: False for a direct call.
+        is_cut: Whether there are several chunks.
+        casts: Whether autocast is on.
+        fused: The weights whose gradients bypass autograd.
+    """
+
+    modules: Mapping[weakref.ref[nn.Module], Layer | None]
+    devices: Sequence[torch.device]
+    links: Links
+    parameters: ParameterStore
+    moves: bool
+    takes_turns: bool = False
+    is_cut: bool = False
+    casts: bool = False
+    fused: Container[Tensor] = ()
+
+
+@dataclass(slots=True)
+class Observations:
+    """What one chunk has seen of the model. Only its own thread writes here; the step reads it between runs.
+
+    Attributes:
+        visits: The stages that it went through.
+        draws: For each RNG segment that it watched, the devices whose default generators were used.
+        late_draws: The same for segments that were not expected to draw, and were given private generators.
+        drew: Whether it used its seed.
+        checkpoints: Whether it entered a checkpoint of the model's own.
+        reentrant: Whether one of those may run a backward pass of its own.
+        needs_device_mode: For each layer that it watched, whether that met another device's tensor.
+        changed: The names of the model's attributes that it saw change, in order.
+        ignored: The indexes that its classification losses ignored.
+        denominators: What each of those that takes a mean divides by, if it was asked to count.
+        moments: The statistics of its calls of BatchNorm.
+    """
+
+    visits: Sequence[int] = ()
+    draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
+    late_draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
+    drew: bool = False
+    checkpoints: bool = False
+    reentrant: bool = False
+    needs_device_mode: dict[str, bool] = field(default_factory=dict)
+    changed: dict[str, None] = field(default_factory=dict)
+    ignored: set[int] = field(default_factory=set)
+    denominators: list[Tensor] = field(default_factory=list)
+    moments: list[Any] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class LayerCall:
+    """One call of a layer. It is passed from hook to hook, and each may fill in or replace a part.
+
+    Attributes:
+        context: The chunk that makes the call.
+        layer: What the plan says about the module.
+        module: The module.
+        forward: Its own forward.
+        compiled: Whether that is compiled.
+        args: The positional arguments, which are on `device` from `run_layer` on.
+        kwargs: Likewise.
+        stage: The stage whose turn the call needs, if it needs one.
+        device: Where it runs.
+        is_replay: Whether a checkpoint is running an earlier call again.
+        seed: For the random numbers that it draws.
+    """
+
+    context: ChunkContext
+    layer: Layer
+    module: nn.Module
+    forward: Callable[..., Any]
+    compiled: bool
+    args: Any
+    kwargs: Any
+    stage: int | None
+    device: torch.device
+    is_replay: bool
+    seed: int | None = None
+
+
+Proceed = Callable[[LayerCall], Any]
+
+
+class LayerHook:
+    """One thing that happens around layers. A chunk has its own hooks, and each overrides what it needs."""
+
+    def before_forward(self) -> None:
+        """The chunk's forward pass begins."""
+
+    def before_layer(self, call: LayerCall) -> None:
+        """The chunk has come to a layer. It has not yet moved the arguments, or waited for the turn."""
+
+    def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
+        """Run the layer, in its turn. `proceed(call)` runs the later hooks and then the layer itself."""
+        return proceed(call)
+
+    def after_function(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        """A torch function has run while `AutoDeviceMode` was on."""
+
+    def after_module(self, output: Any) -> None:
+        """A module that holds layers, such as the model itself, has returned `output`."""
+
+    def after_forward(self) -> None:
+        """The chunk's forward pass has ended, perhaps with an error."""
+
+    def before_backward(self) -> None:
+        """One of the chunk's backward turns begins."""
+
+    def after_backward(self) -> None:
+        """That turn has ended, perhaps with an error."""
+
+
+class ChunkContext:
+    """One chunk on its way through the model. It belongs to one thread at a time.
+
+    Attributes:
+        device: The device of the stage that the chunk is in.
+        layer: The layer that it is inside, if any.
+        cursor: Its place in the schedule. A direct call has none.
+        activations: Its copies of tensors on other devices.
+    """
+
+    def __init__(
+        self,
+        config: StepConfig,
+        observations: Observations,
+        device: torch.device,
+        cursor: ScheduleCursor | None = None,
+    ) -> None:
+        self.config, self.observations, self.device, self.cursor = config, observations, device, cursor
+        self.activations = ActivationCache(config.links, config.parameters)
+        self.layer: Layer | None = None
+        self._last_layer: str | None = None
+        self._calls: dict[Layer, int] = {}
+        self._outside_checkpoints: object = None
+        self.set_hooks(())
+
+    def set_hooks(self, hooks: Sequence[LayerHook]) -> None:
+        self.hooks = tuple(hooks)
+        # The three methods below are called very often, so hooks that do not override them are left out.
+        self.before_layer = [
+            h.before_layer for h in hooks if type(h).before_layer is not LayerHook.before_layer
+        ]
+        self.after_function = [
+            h.after_function for h in hooks if type(h).after_function is not LayerHook.after_function
+        ]
+        self.run_layer: Proceed = _run_forward
+        for hook in reversed(hooks):
+            if type(hook).run_layer is not LayerHook.run_layer:
+                self.run_layer = partial(hook.run_layer, self.run_layer)
+
+    @contextmanager
+    def entered(self, in_checkpoint: bool = False) -> Iterator[None]:
+        """Make this the thread's context. `in_checkpoint` says that it starts inside one of the model's."""
+        scope = nullcontext() if in_checkpoint else self.not_in_checkpoint()
+        outer, _thread.context = _thread.context, self
+        try:
+            # A backward pass that the model starts itself stays on this thread, which holds its generators.
+            with scope, torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            _thread.context = outer
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        hooks = self.hooks
+        try:
+            for hook in hooks:
+                hook.before_forward()
+            yield
+        finally:
+            for hook in hooks:
+                hook.after_forward()
+
+    def next_stage(self, layer: Layer) -> int | None:
+        """The stage whose turn this call of `layer` needs. An outer module mostly needs none."""
+        if not layer.stages:
+            return layer.opens[1] if layer.opens and layer.opens[0] == self._last_layer else None
+        self._last_layer = layer.name
+        if len(layer.stages) == 1 or not self.config.takes_turns:
+            return layer.stages[0]
+        nth = self._calls[layer] = self._calls.get(layer, -1) + 1
+        return layer.stages[nth % len(layer.stages)]
+
+    def move_to(self, device: torch.device) -> None:
+        self.device = device
+
+    def run_inside(self, call: LayerCall) -> Any:
+        outer, self.layer = self.layer, call.layer
+        try:
+            return call.forward(*call.args, **call.kwargs)
+        finally:
+            self.layer = outer
+
+    def note_device_mode_needed(self) -> None:
+        if self.layer is not None:
+            self.observations.needs_device_mode[self.layer.name] = True
+
+    def in_checkpoint(self) -> bool:
+        """Whether this is inside one of the model's own checkpoints or its replay, which is then noted.
+
+        Any custom autograd function looks like a reentrant checkpoint.
+        """
+        reentrant = _torch.in_custom_function()
+        if not reentrant and _torch.autograd_scope() == self._outside_checkpoints:
+            return False
+        if not _torch.in_backward():
+            self.observations.checkpoints = True
+            self.observations.reentrant |= reentrant
+        return True
+
+    @contextmanager
+    def not_in_checkpoint(self) -> Iterator[None]:
+        """Take the saved-tensor hooks and the backward pass that are active now to be no checkpoint's."""
+        outer, self._outside_checkpoints = self._outside_checkpoints, _torch.autograd_scope()
+        try:
+            yield
+        finally:
+            self._outside_checkpoints = outer
+
+    def close(self) -> None:
+        """Free the copies and the hooks. The cursor stays, so that a running thread sees a cancellation."""
+        self.activations.clear()
+        self.set_hooks(())
+
+
+def _run_forward(call: LayerCall) -> Any:
+    return call.context.run_inside(call) if call.layer.stages else call.forward(*call.args, **call.kwargs)
+
+
+class _Thread(threading.local):
+    context: ChunkContext | None = None
+
+
+_thread = _Thread()
+
+
+def current() -> ChunkContext | None:
+    """The chunk that this thread is running, for code that the model calls without arguments of ours."""
+    return _thread.context
+
+
+def set_current(context: ChunkContext | None) -> None:
+    _thread.context = context

@@ -1,0 +1,1 @@
+"""Who runs when: the order of turns, the threads that take them, and cancelling."""

@@ -1,0 +1,132 @@
+"""Calling a placed model, or a part of it, without the pipeline: one chunk, no turns, the caller's thread."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from pipehelper import _torch
+from pipehelper.batch import first_device, map_tensors
+from pipehelper.runtime.context import ChunkContext, LayerHook, Observations, StepConfig
+from pipehelper.runtime.instrument.instrumentation import Instrumentation
+from pipehelper.runtime.interrupts import restoring_thread_state
+from pipehelper.runtime.layers import generators
+from pipehelper.runtime.layers.checkpoints import OwnCheckpoints
+from pipehelper.runtime.layers.device_mode import DeviceModeInLayers, auto_device
+from pipehelper.runtime.layers.recompute import Recompute
+from pipehelper.runtime.layers.rng import ChunkRNG, RNGPolicy
+from pipehelper.runtime.memory.arguments import PendingArgs
+from pipehelper.runtime.memory.parameters import ParameterStore
+from pipehelper.runtime.probe.facts import Known, ModelFacts
+from pipehelper.runtime.probe.reach import self_contained
+from pipehelper.runtime.probe.snapshot import Snapshot
+
+T = TypeVar("T")
+
+
+def call_directly(
+    instrumentation: Instrumentation,
+    module: nn.Module,
+    forward: Callable[..., Any],
+    device: torch.device,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    """As with accelerate's `device_map`, the result goes to the device of the first input."""
+    is_replay = _torch.in_backward()
+
+    def call(context: ChunkContext) -> Any:
+        if is_replay or not instrumentation.moves:
+            return forward(*args, **kwargs)
+        home, fetch = first_device((args, kwargs)), context.activations.fetch
+        with auto_device(False):
+            pending = PendingArgs(context.activations, args, kwargs, device)
+            moved_args, moved_kwargs = pending.receive()
+        output = forward(*moved_args, **moved_kwargs)
+        with auto_device(False):
+            pending.write_back()
+            if home is None:
+                return output
+            return map_tensors(lambda t: t if isinstance(t, nn.Parameter) else fetch(t, home), output)
+
+    seeded = is_replay or (torch.is_grad_enabled() and module.training)
+    return run_directly(instrumentation, module, call, device=device, seeded=seeded)
+
+
+def run_directly(
+    instrumentation: Instrumentation,
+    module: nn.Module,
+    function: Callable[[ChunkContext], T],
+    *,
+    device: torch.device | None = None,
+    seeded: bool,
+) -> T:
+    """Run `function`, which calls `module` and may mix devices anywhere, as a chunk without turns.
+
+    `seeded` is for checkpoints, which by themselves restore only the generators of their arguments' devices.
+    """
+
+    def run() -> T:
+        with generators.released():
+            return _run(instrumentation, module, function, device or instrumentation.stage_devices[0], seeded)
+
+    return restoring_thread_state(run, instrumentation.stage_devices)
+
+
+def _run(
+    instrumentation: Instrumentation,
+    module: nn.Module,
+    function: Callable[[ChunkContext], T],
+    device: torch.device,
+    seeded: bool,
+) -> T:
+    links, moves, cache = instrumentation.links, instrumentation.moves, instrumentation.direct_facts
+    config = StepConfig(
+        instrumentation.modules, instrumentation.stage_devices, links, ParameterStore(links, {}), moves
+    )
+    kind, seen = (weakref.ref(module), module.training), Observations()
+    known = _recall(instrumentation, module, kind)
+    facts = cache.with_failures(ModelFacts() if known is None else known.facts)
+
+    hooks: list[LayerHook] = [OwnCheckpoints(lazily=False, always_seeds=cache.draws), Recompute(lazily=False)]
+    if seeded:
+        seed = generators.chunk_seed(generators.peek_seed(), 0)
+        policy = RNGPolicy(instrumentation.generators, watches_all=True)
+        hooks.append(ChunkRNG(seed, policy, seen))
+    if moves:
+        hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode))
+    context = ChunkContext(config, seen, device)
+    context.set_hooks(hooks)
+    forward_pass = nullcontext() if _torch.in_backward() else context.forward_pass()
+    try:
+        with context.entered(), forward_pass, auto_device(moves):
+            result = function(context)
+    except RuntimeError:
+        cache.note_failure([seen])
+        raise
+    finally:
+        config.parameters.clear()
+        context.close()
+        if seen.drew:
+            cache.note_draws()
+            generators.spend_seed()
+    if known is not None and seen.needs_device_mode:
+        cache.remember(kind, Known(facts.merged([seen], len(config.devices)), known.snapshot))
+    return result
+
+
+def _recall(instrumentation: Instrumentation, module: nn.Module, kind: Any) -> Known | None:
+    """Which layers can do without the device mode. None means that finding out would not pay."""
+    cache = instrumentation.direct_facts
+    if not instrumentation.moves or instrumentation.modules.get(weakref.ref(module)) is not None:
+        return None
+    if (known := cache.recall(kind)) is not None or cache.keeps_missing:
+        return known
+    inside = set(module.modules())
+    layers = [(each, layer) for each, layer in instrumentation.layers() if each in inside]
+    return Known(ModelFacts(self_contained=self_contained(layers)), Snapshot(module.named_modules()))

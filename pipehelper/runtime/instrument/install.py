@@ -1,0 +1,149 @@
+"""Putting wrappers on a placed model, and keeping them there."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from pipehelper import _torch
+from pipehelper.placement import Plan
+from pipehelper.placement.discover.layers import companions
+from pipehelper.runtime.context import Layer
+from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
+from pipehelper.runtime.instrument.wrappers import ModuleWrapper
+from pipehelper.runtime.layers.batch_norm import BatchNormForward
+from pipehelper.runtime.layers.embedding import EmbeddingForward, is_plain_embedding
+from pipehelper.runtime.layers.forward import Forward, remove_forwards
+from pipehelper.runtime.layers.linear import LinearForward, is_plain_linear
+from pipehelper.runtime.layers.replay_state import ExpertForward, experts_in
+from pipehelper.runtime.memory.links import Links, at_home
+
+
+class Installation:
+    """The wrappers of one pipeline. They replace any that an earlier pipeline left on the model."""
+
+    def __init__(self, model: nn.Module, plan: Plan, links: Links) -> None:
+        devices = [stage.device for stage in plan.stages]
+        self.instrumentation = Instrumentation(links, devices, bool(plan.recomputed))
+        self._wrapped: list[tuple[weakref.ref[nn.Module], torch.device, Layer | None]] = []
+        self._fusing: list[tuple[weakref.ref[nn.Module], int | None]] = []
+
+        remove_forwards(model)
+        for module in model.modules():
+            self.instrumentation.add(module)
+        self._replace_forwards(model, plan)
+        layers = dict(_layers(model, plan))
+        for module, layer in layers.items():
+            for expert in experts_in(module):
+                if expert not in layers:
+                    ExpertForward(expert)
+            self._wrap(module, layer.device, layer)
+        for name, device in _holders(list(layers.values()), devices[0]).items():
+            if (module := model.get_submodule(name)) not in layers:
+                self._wrap(module, device, None)
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Put a wrapper in front again wherever ours was displaced, and say whether any layer is compiled."""
+        any_compiled = False
+        for reference, device, layer in self._wrapped:
+            if (module := reference()) is None:
+                continue
+            slot = _torch.COMPILED_CALL if vars(module).get(_torch.COMPILED_CALL) else "forward"
+            front = vars(module).get(slot)
+            # Another pipeline on a model that shares this module may have removed it, or compiling hidden it.
+            is_removed = front is None or (
+                isinstance(front, Forward) and not isinstance(front, ModuleWrapper)
+            )
+            if is_removed or (layer is not None and _torch.is_compiled(front)):
+                front = ModuleWrapper(module, self.instrumentation, device, layer, slot)
+            any_compiled |= isinstance(front, ModuleWrapper) and front.compiled
+        return any_compiled
+
+    def fusable_weights(self) -> dict[Tensor, int | None]:
+        """The weights whose gradients can be added in place, each with its worker, or None if it is tied."""
+        return {
+            weight: worker
+            for reference, worker in self._fusing
+            if (module := reference()) is not None
+            and (weight := _torch.own_parameters(module).get("weight")) is not None
+        }
+
+    def _wrap(self, module: nn.Module, device: torch.device, layer: Layer | None) -> None:
+        ModuleWrapper(module, self.instrumentation, device, layer)
+        self.instrumentation.add(module, layer, device_of(module))
+        self._wrapped.append((weakref.ref(module), device, layer))
+
+    def _replace_forwards(self, model: nn.Module, plan: Plan) -> None:
+        owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        for stage in plan.stages:
+            for name in (*stage.layers, *stage.others):
+                for module in model.get_submodule(name).modules():
+                    if isinstance(module, _torch.BatchNorm) and "forward" not in vars(module):
+                        BatchNormForward(module)
+                    elif (fusing_forward := _fusing_forward(module)) is not None:
+                        fusing_forward(module)
+                        tied = owners[_torch.own_parameters(module).get("weight")] > 1  # type: ignore[index]
+                        self._fusing.append((weakref.ref(module), None if tied else stage.worker))
+
+
+def open_links(plan: Plan) -> Links:
+    """Open and check the links that every step will use, before there is anything to corrupt."""
+    links, devices = Links(), [stage.device for stage in plan.stages]
+    with at_home(devices):
+        for source, target in pairwise([*devices, devices[0]]):
+            if source != target:
+                links.between(source, target)
+                links.between(target, source)
+    return links
+
+
+def _layers(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Layer]]:
+    places: dict[nn.Module, tuple[str, torch.device, list[int]]] = {}
+    in_step = companions(model, [name for stage in plan.stages for name in stage.layers])
+    for index, stage in enumerate(plan.stages):
+        for name in (*stage.layers, *stage.others):
+            _, _, stages = places.setdefault(model.get_submodule(name), (name, stage.device, []))
+            # A module that goes with a layer may be called before it, and in a stage that has only the head
+            # something must take the turn. Both are therefore treated as layers.
+            if name in stage.layers or name in in_step or not stage.layers:
+                stages.append(index)
+    opens = {
+        name: (before.layers[-1], index)
+        for index, (before, stage) in enumerate(pairwise(plan.stages), 1)
+        for name in stage.others
+        if before.layers
+    }
+    for module, (name, device, stages) in places.items():
+        distinct = tuple(stages[:1] if len(set(stages)) == 1 else stages)
+        uncast = any(map(_has_uncast_weights, module.modules()))
+        yield module, Layer(name, device, distinct, opens.get(name), name in plan.recomputed, uncast)
+
+
+def _holders(layers: list[Layer], first: torch.device) -> dict[str, torch.device]:
+    """The names of the model and of the modules between it and its layers, each with its first device."""
+    holders = {"": first}
+    for layer in layers:
+        name = layer.name
+        while layer.stages and (name := name.rpartition(".")[0]) not in holders:
+            holders[name] = layer.device
+    return holders
+
+
+def _fusing_forward(module: nn.Module) -> type[Forward] | None:
+    if _torch.is_scripted(module):
+        return None
+    if is_plain_linear(module):
+        return LinearForward
+    return EmbeddingForward if is_plain_embedding(module) else None
+
+
+def _has_uncast_weights(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding) or isinstance(vars(module).get("forward"), LinearForward):
+        return False
+    return any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))

@@ -1,0 +1,72 @@
+"""What the wrappers on one model share. The model owns it, so a copy or a pickle of it works on its own."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipehelper._pickling import Stored
+from pipehelper.placement.devices import CPU
+from pipehelper.runtime.context import Layer
+from pipehelper.runtime.layers.generators import generators_of
+from pipehelper.runtime.memory.links import Links
+from pipehelper.runtime.probe.facts import FactsCache
+
+
+class Instrumentation(Stored):
+    """It refers to modules weakly, so that a dropped model or a replaced layer is freed at once.
+
+    Attributes:
+        links: Between the devices.
+        stage_devices: The device of each stage.
+        generators: The devices whose random generators the model may use.
+        moves: Whether any stage is on an accelerator.
+        serves_direct_calls: Whether a call that bypasses the pipeline needs anything from us.
+        modules: The model's modules, with the `Layer` of those that have one.
+        direct_facts: What those calls have learnt.
+    """
+
+    def __init__(self, links: Links, stage_devices: Sequence[torch.device], recomputes: bool) -> None:
+        self.links, self.stage_devices, self._recomputes = links, stage_devices, recomputes
+        self.generators = generators_of(stage_devices)
+        self.moves = set(stage_devices) != {CPU}
+        self.serves_direct_calls = self.moves or recomputes
+        self.modules: dict[weakref.ref[nn.Module], Layer | None] = {}
+        self.direct_facts = FactsCache()
+        self._one_on_each_device: dict[torch.device, weakref.ref[nn.Module]] = {}
+
+    def add(
+        self, module: nn.Module, layer: Layer | None = None, weights_on: torch.device | None = None
+    ) -> None:
+        self.modules[weakref.ref(module)] = layer
+        if layer is not None and weights_on is not None:
+            self._one_on_each_device[weights_on] = weakref.ref(module)
+
+    def layers(self) -> list[tuple[nn.Module, Layer]]:
+        return [
+            (module, layer)
+            for reference, layer in self.modules.items()
+            if layer is not None and (module := reference()) is not None
+        ]
+
+    def is_in_place(self) -> bool:
+        """False once `model.to(...)` or a `map_location` has undone the placement."""
+        return all(
+            (module := reference()) is None or device_of(module) == device
+            for device, reference in self._one_on_each_device.items()
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        # The wrappers add their modules again, so a copy of one layer does not drag the whole model along.
+        return {"links": self.links, "stage_devices": self.stage_devices, "recomputes": self._recomputes}
+
+    def _load(self, fields: dict[str, Any]) -> None:
+        Instrumentation.__init__(self, **fields)
+
+
+def device_of(module: nn.Module) -> torch.device | None:
+    return next((parameter.device for parameter in module.parameters()), None)

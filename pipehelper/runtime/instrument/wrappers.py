@@ -1,0 +1,75 @@
+"""The wrapper around a module's forward, which is where the runtime meets the model's own code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from pipehelper import _torch
+from pipehelper._warn import warn
+from pipehelper.placement import is_measuring
+from pipehelper.runtime.context import Layer, current
+from pipehelper.runtime.instrument.direct import call_directly
+from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
+from pipehelper.runtime.layer_call import call_layer
+from pipehelper.runtime.layers.forward import Forward
+
+COMPILE_THE_LAYERS = (
+    "A pipelined model cannot be compiled as a whole, because its chunks change device and wait between "
+    "layers. Compile each layer instead: `for layer in layers: layer.compile()`."
+)
+
+
+class ModuleWrapper(Forward):
+    """On each layer and each outer module with weights, and with `layer=None` on the modules that hold them.
+
+    During a step it goes by the plan of the pipeline that is running, so two pipelines can share layers.
+    Its own `instrumentation`, `device` and `layer` serve calls from outside any step.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        instrumentation: Instrumentation,
+        device: torch.device,
+        layer: Layer | None,
+        slot: str = "forward",
+    ) -> None:
+        super().__init__(module, slot)
+        self.instrumentation, self.device, self.layer = instrumentation, device, layer
+        self.weights_on = device_of(module)
+        self.compiled = _torch.is_compiled(self.replaced)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # not is_compiling(), which is true on all threads while one compiles
+            # A compiled layer has a second wrapper in front of the compiled code, which does the work.
+            return _call_uncompiled(self, args, kwargs) if self.layer is None else self.inner(*args, **kwargs)
+        context = current()
+        if context is None or self._module not in context.config.modules:
+            return self._call_from_outside(args, kwargs)
+        if (layer := context.config.modules[self._module]) is not None:
+            return call_layer(context, layer, self.module, self.inner, self.compiled, args, kwargs)
+        output = self.inner(*args, **kwargs)
+        for hook in context.hooks:
+            hook.after_module(output)
+        return output
+
+    def _call_from_outside(self, args: Any, kwargs: Any) -> Any:
+        instrumentation = self.instrumentation
+        if instrumentation.serves_direct_calls and not is_measuring() and instrumentation.is_in_place():
+            return call_directly(instrumentation, self.module, self, self.device, args, kwargs)
+        return self.inner(*args, **kwargs)
+
+    def _load(self, fields: dict[str, Any]) -> None:
+        super()._load(fields)
+        self.compiled = _torch.is_compiled(self.replaced)
+        self.instrumentation.add(self.module, self.layer, self.weights_on)
+
+
+@_torch.uncompiled
+def _call_uncompiled(wrapper: ModuleWrapper, args: Any, kwargs: Any) -> Any:
+    warn(f"{COMPILE_THE_LAYERS} It runs uncompiled for now.")
+    return wrapper(*args, **kwargs)

@@ -1,0 +1,133 @@
+"""Plain linear layers, whose weight gradient can be added in place, and later than the input gradient.
+
+Zero-bubble schedules need that split. Every other kind of layer computes both at once, and stays right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from pipehelper import _torch
+from pipehelper.placement.cost.costs import WORTH_DEFERRING
+from pipehelper.runtime.context import current
+from pipehelper.runtime.layers.forward import Forward
+from pipehelper.runtime.memory.gradients import LinearGradient, can_bypass_autograd, current_store
+from pipehelper.runtime.memory.parameters import ParameterStore
+from pipehelper.schedules.traits import traits
+
+
+def worth_fusing(weights: Mapping[Tensor, int | None], schedule: str) -> dict[Tensor, int | None]:
+    """Those of `weights` to fuse. A small one costs more in Python than it saves, unless it is deferred."""
+    least = 0 if traits(schedule).splits_backward else WORTH_DEFERRING
+    return {
+        weight: home
+        for weight, home in weights.items()
+        if weight.numel() >= least
+        and can_bypass_autograd(weight)
+        and weight.is_floating_point()
+        and weight.is_contiguous()
+    }
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """`nn.Linear` or transformers' `Conv1D`, with the `forward` that it came with."""
+    return "forward" not in vars(module) and (type(module).forward is nn.Linear.forward or _is_conv1d(module))
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    forward = type(module).forward
+    return (forward.__module__, forward.__qualname__) == ("transformers.pytorch_utils", "Conv1D.forward")
+
+
+class LinearForward(Forward):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.transposed = _is_conv1d(module)  # its weight is (in, out)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (context := current()) is None:
+            return self.inner(*args, **kwargs)
+        context.in_checkpoint()  # this notices one inside a layer, if the probe did without it
+        config = context.config
+        if not (config.casts or config.fused):
+            return self.inner(*args, **kwargs)
+        parameters = _torch.own_parameters(self.module)
+        weight, bias = parameters.get("weight"), parameters.get("bias", _COMPUTED)
+        plain = type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
+        if not plain or len(args) != 1 or type(x := args[0]) is not Tensor or _torch.in_transform():
+            return self.inner(*args, **kwargs)
+
+        assert weight is not None
+        with _torch.no_function_modes():
+            device, dtype = x.device, weight.dtype
+            cast = torch.is_autocast_enabled(device.type) and dtype in _CASTABLE and x.dtype in _CASTABLE
+            fused = weight in config.fused and weight.requires_grad and torch.is_grad_enabled()
+            if (cast or fused) and device in (weight.device, context.device) and _is_dense(x):
+                if cast:
+                    dtype = torch.get_autocast_dtype(device.type)
+                    x = x.to(dtype)
+                store = config.parameters
+                if bias is not None:
+                    bias = store.get(bias, device, dtype if cast else None)
+                if fused:
+                    return _linear(x, weight, bias, store, dtype, self.transposed)
+                value = store.get(weight, device, dtype)
+                return functional.linear(x, value.t() if self.transposed else value, bias)
+        return self.inner(x)
+
+
+_COMPUTED: Any = object()  # a parametrized bias is not among the module's parameters
+_CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        store: ParameterStore,
+        dtype: torch.dtype,
+        transposed: bool,
+    ) -> Tensor:
+        value = store.value(weight, x.device, dtype)
+        ctx.save_for_backward(x, value)
+        ctx.set_materialize_grads(False)
+        ctx.details = weight, store, transposed
+        # Detached, because a view made inside a function may not be written in place afterwards.
+        return functional.linear(x, value.t() if transposed else value, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 6
+        (x, value), (weight, store, transposed) = ctx.saved_tensors, ctx.details
+        for_x = for_weight = for_bias = None
+        with _torch.no_function_modes():
+            if torch.is_grad_enabled():  # create_graph: the result must depend on the parameter itself
+                value = store.get(weight, value.device, value.dtype)
+            gradient = gradient.contiguous()
+            if ctx.needs_input_grad[0]:
+                for_x = gradient.matmul(value.t() if transposed else value)
+            if ctx.needs_input_grad[2]:
+                for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
+            product = LinearGradient(weight, x, gradient, transposed, _torch.version(gradient))
+            if (turn := current_store()) is not None:
+                turn.put(product)
+            else:
+                for_weight = store.send_home(torch.mm(*product.factors()), weight)
+        return for_x, for_weight, for_bias, None, None, None
+
+
+_linear = _torch.bare_apply(_Linear)

@@ -1,0 +1,211 @@
+"""Random numbers that depend on the step, the chunk and the place in the model, and on nothing else.
+
+A chunk's forward pass is a chain of segments: the code before a layer, the layer, the code after it. Each
+has a seed that follows from the one before. A segment that is known to draw locks the default generators
+that it needs, seeds them, and puts them back as they were. Using the real generators keeps compiled code and
+the model's own checkpoints working. Segments that draw nothing, or on different devices, never wait.
+
+A segment may also draw for the first time in any chunk, and a checkpoint must then replay those numbers. So
+once checkpoints are about, such a late draw is caught and given a private generator, whose state is logged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipehelper import _torch
+from pipehelper.placement.devices import CPU
+from pipehelper.runtime.context import LayerCall, LayerHook, Observations, Proceed, current
+from pipehelper.runtime.layers import generators
+from pipehelper.runtime.layers.generators import GeneratorLock, next_seed
+from pipehelper.runtime.layers.replay_log import ReplayLog
+
+Draws = Mapping[Hashable, frozenset[torch.device]]
+"""For each segment that was watched, the devices on which it drew."""
+
+_NOWHERE: frozenset[torch.device] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class RNGPolicy:
+    """How the chunks of one run use the generators.
+
+    Attributes:
+        devices: All whose generators they may use, in the order of their locks.
+        draws: What is known so far.
+        watches_all: Whether every segment takes all generators, to find out which it uses.
+        contended: Whether any segment is expected to seed a generator. The model's own checkpoints set
+            generators without a lock, so a backward turn that replays them must then hold them all.
+        checkpoints: Whether the model is known to have such checkpoints.
+        recomputes: Whether we recompute some of its layers.
+        callers_seed: The CPU generator's seed outside of all segments.
+    """
+
+    devices: Sequence[torch.device]
+    draws: Draws = field(default_factory=dict)
+    watches_all: bool = False
+    contended: bool = False
+    checkpoints: bool = False
+    recomputes: bool = False
+    callers_seed: int = field(default_factory=torch.initial_seed)
+
+
+class ChunkRNG(LayerHook):
+    """One chunk's chain of segments."""
+
+    def __init__(self, seed: int, policy: RNGPolicy, observations: Observations) -> None:
+        self._seed, self._policy, self._seen = seed, policy, observations
+        # A checkpoint saves the generators, so its replay needs them all to have been ours.
+        self._takes_all = policy.watches_all or (policy.checkpoints and policy.contended)
+        self._name: Hashable = None  # of the segment that is running
+        self._seeded: _Seeded | None = None
+        self._private: dict[torch.device, torch.Generator] = {}
+        self._late_draws: ReplayLog[Tensor | None] = ReplayLog()
+        self._backward_lock: GeneratorLock | None = None
+
+    def before_forward(self) -> None:
+        if self._policy.checkpoints or self._policy.recomputes:
+            _torch.intercept_draws(_generator_for)
+        self._begin("", self._advance())
+
+    def before_layer(self, call: LayerCall) -> None:
+        if not call.is_replay:
+            self._end()  # the wait for a turn comes next
+            call.seed = self._advance()
+
+    def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
+        if call.is_replay:
+            return self._replay(proceed, call)
+        if self._seen.checkpoints:
+            _torch.intercept_draws(_generator_for)
+        self._begin(call.layer.name, self._seed, call)
+        output = proceed(call)
+        self._end()
+        self._begin(("after", call.layer.name), self._advance())
+        return output
+
+    def after_forward(self) -> None:
+        self._end()
+
+    def before_backward(self) -> None:
+        is_contended = self._policy.contended or any(self._seen.draws.values())
+        if is_contended and (self._policy.checkpoints or self._seen.checkpoints):
+            self._backward_lock = GeneratorLock(self._policy.devices)
+
+    def after_backward(self) -> None:
+        if (lock := self._backward_lock) is not None:
+            self._backward_lock = None
+            lock.release()
+
+    def generator_for(self, device: torch.device) -> torch.Generator | None:
+        """The generator for a draw that is about to be made on `device`, or None for the default one."""
+        is_seeded = self._seeded is not None and device in self._seeded.devices
+        if self._seeded is not None and is_seeded:
+            self._seeded.note_draw(device)
+        if self._takes_all:
+            return None
+        checkpoints = _torch.checkpoints()
+        if _torch.in_backward():
+            state = self._late_draws.next(checkpoints)
+            generator = None if state is None else torch.Generator(device).set_state(state)
+        else:
+            generator = None if is_seeded else self._private_generator(device, bool(checkpoints.open))
+        self._late_draws.record(checkpoints, None if generator is None else generator.get_state())
+        return generator
+
+    def _private_generator(self, device: torch.device, is_logged: bool) -> torch.Generator | None:
+        """It gives the numbers that the default generator will give, once the segment is known to draw."""
+        seen, context = self._seen, current()
+        seen.late_draws[self._name] = seen.late_draws.get(self._name, _NOWHERE) | {device}
+        seen.drew = True
+        if (seed := torch.initial_seed()) != self._policy.callers_seed and not generators.is_our_seed(seed):
+            return None  # the model has seeded the generators itself, and expects those numbers
+        if not is_logged and context is not None and context.in_checkpoint():
+            return None  # this kind of checkpoint can only restore the default generator
+        if device not in self._private:
+            self._private[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._private[device]
+
+    def _advance(self) -> int:
+        self._seed = next_seed(self._seed)
+        return self._seed
+
+    def _begin(self, name: Hashable, seed: int, call: LayerCall | None = None) -> None:
+        policy, self._name = self._policy, name
+        known = policy.draws.get(name)
+        if known == _NOWHERE and not (self._takes_all or policy.recomputes):
+            return
+        catches_late_draws = policy.checkpoints or policy.recomputes or self._seen.checkpoints
+        if self._takes_all or (known is None and not catches_late_draws):
+            devices = policy.devices
+        else:
+            devices = self._needed(known or _NOWHERE, call)
+        if devices:
+            self._seen.drew |= bool(known)
+            self._seeded = _Seeded(devices, seed, watched=[d for d in devices if d not in (known or ())])
+
+    def _end(self) -> None:
+        self._private.clear()
+        if (seeded := self._seeded) is not None:
+            self._seeded = None
+            if (used := seeded.end()) is not None:
+                self._seen.draws[self._name] = self._seen.draws.get(self._name, _NOWHERE) | used
+                self._seen.drew |= bool(used)
+
+    def _needed(self, known: frozenset[torch.device], call: LayerCall | None) -> Sequence[torch.device]:
+        # Fused and compiled kernels accept no private generator, so a recomputed layer that may run some
+        # is seeded in case it draws. No other stage waits for that, unless it shares the device.
+        if call is not None and call.layer.recomputed and (call.compiled or call.device != CPU):
+            known |= {call.device}
+        return [device for device in self._policy.devices if device in known] if known else ()
+
+    def _replay(self, proceed: Proceed, call: LayerCall) -> Any:
+        if call.seed is None:
+            return proceed(call)
+        name, devices = call.layer.name, self._policy.devices
+        if call.context.config.takes_turns and not all(map(generators.is_held, devices)):
+            drawn = self._policy.draws.get(name, _NOWHERE) | self._seen.draws.get(name, _NOWHERE)
+            devices = self._needed(drawn, call)
+        seeded = _Seeded(devices, call.seed)
+        try:
+            return proceed(call)
+        finally:
+            seeded.end()
+
+
+class _Seeded:
+    """The default generators of `devices`, locked and seeded until `end`."""
+
+    def __init__(
+        self, devices: Sequence[torch.device], seed: int, watched: Sequence[torch.device] = ()
+    ) -> None:
+        self.devices, self._lock = devices, GeneratorLock(devices)
+        for device in devices:
+            generators.set_seed(device, seed)
+        self._watched = {device: generators.get_state(device) for device in watched}
+        self._drawn: set[torch.device] = set()
+
+    def note_draw(self, device: torch.device) -> None:
+        """The generator's state may not show it, as inside `torch.random.fork_rng`."""
+        self._drawn.add(device)
+
+    def end(self) -> frozenset[torch.device] | None:
+        """Those of the watched generators that were used, or None if none was watched."""
+        used = frozenset(
+            device
+            for device, state in self._watched.items()
+            if device in self._drawn or not torch.equal(state, generators.get_state(device))
+        )
+        self._lock.release()
+        return used if self._watched else None
+
+
+def _generator_for(device: torch.device) -> torch.Generator | None:
+    context = current()
+    hooks = () if context is None else context.hooks
+    return next((hook.generator_for(device) for hook in hooks if isinstance(hook, ChunkRNG)), None)

@@ -1,0 +1,1 @@
+"""Where each tensor is: links between devices, and the copies of activations, weights and gradients."""

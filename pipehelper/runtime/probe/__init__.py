@@ -1,0 +1,1 @@
+"""What is learnt about a model by watching its chunks."""

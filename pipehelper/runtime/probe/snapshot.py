@@ -1,0 +1,195 @@
+"""The attributes of a model at one moment, to compare with later."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from pipehelper import _torch
+from pipehelper.placement.discover.layers import qualify
+
+_DEPTH = 3  # how far below a module's attributes we look
+_MOST_ITEMS = 1000  # a larger container, such as a vocabulary, is watched for its length only
+_PLAIN = (bool, int, float, str, tuple)
+_ABSENT: Any = object()
+
+
+class Change(NamedTuple):
+    name: str
+    is_number: bool = False  # one number took the place of another
+
+
+class _Container(NamedTuple):
+    """A dict, list, set or deque, and what it held. Tensors and modules are known by their ids alone."""
+
+    name: str
+    live: Any
+    keys: list[Any] | None
+    ids: list[int]
+    values: list[Any]  # holding these keeps their ids from being reused
+
+    @classmethod
+    def read(cls, name: str, live: Any) -> _Container:
+        values = list(_values(live))
+        kept = [None if isinstance(value, Tensor | nn.Module) else value for value in values]
+        return cls(name, live, list(live) if isinstance(live, dict) else None, list(map(id, values)), kept)
+
+    def changes(self) -> Iterator[Change]:
+        # This works on a copy, since another thread may be writing to the container.
+        now: Any = self.live.copy() if self.keys is not None else list(self.live)
+        if list(map(id, _values(now))) == self.ids:
+            return
+        before = list(zip(self.ids, self.values, strict=True))
+        if self.keys is None:
+            if len(now) != len(before) or not all(map(_is_unchanged, before, now)):
+                yield Change(self.name)
+            return
+        old = dict(zip(self.keys, before, strict=True))
+        for key in {**old, **now}:
+            was, value = old.get(key, (id(_ABSENT), _ABSENT)), now.get(key, _ABSENT)
+            if not _is_unchanged(was, value):
+                yield Change(qualify(self.name, key), {type(was[1]), type(value)} <= {int, float})
+
+
+class Snapshot:
+    """The attributes of some modules, with what lies in their lists, dicts and plain objects.
+
+    It keeps no module or tensor alive, so weights that the user replaces are freed at once.
+    """
+
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]], buffers: bool = True) -> None:
+        self._containers: list[_Container] = []
+        self._large: list[tuple[str, Collection[Any], int]] = []
+        self._tensors: list[tuple[str, weakref.ref[Tensor]]] = []
+        self._parameters: list[tuple[str, weakref.ref[Tensor]]] = []
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._freed_module: str | None = None
+        self._seen: set[int] = set()
+        for name, module in modules:
+            if not _torch.is_scripted(module):  # its attributes are not in Python
+                self._add_module(name, module, buffers)
+        self._index()
+        self.accept_writes()
+
+    def accept_writes(self) -> None:
+        """Take the tensors' present contents, and which of them train, as the ones to compare with."""
+        self._versions, self._trains = self._read_versions(), self._read_trains()
+
+    def accept_numbers(self) -> None:
+        """Take the present values as the ones to compare with, where only numbers have changed."""
+        self._containers = [
+            _Container.read(each.name, each.live) if any(each.changes()) else each
+            for each in self._containers
+        ]
+        self._index()
+
+    def changes(self) -> list[str]:
+        """The names of the attributes that were set, or written in place, since the snapshot."""
+        return [change.name for change in self.differences()]
+
+    def differences(self) -> list[Change]:
+        found = [] if self._holds_the_same() else [c for each in self._containers for c in each.changes()]
+        found += [Change(name) for name, items, length in self._large if len(items) != length]
+        for tensors, now, before, suffix in (
+            (self._tensors, self._read_versions(), self._versions, ""),
+            (self._parameters, self._read_trains(), self._trains, ".requires_grad"),
+        ):
+            if now != before or _ABSENT in now:
+                found += [
+                    Change(name if new is _ABSENT else name + suffix)
+                    for (name, _), new, old in zip(tensors, now, before, strict=True)
+                    if new != old or new is _ABSENT
+                ]
+        if self._freed_module is not None:
+            found.insert(0, Change(self._freed_module))
+        return list(dict.fromkeys(found))
+
+    def _holds_the_same(self) -> bool:
+        """A quick test for the usual case, with no loop in Python."""
+        views, lengths, ids = self._flat
+        with suppress(RuntimeError):  # another thread is adding to a dict, which is a change
+            return list(map(len, views)) == lengths and list(map(id, chain.from_iterable(views))) == ids
+        return False
+
+    def _index(self) -> None:
+        views = [_values(each.live) for each in self._containers]
+        ids = [each.ids for each in self._containers]
+        self._flat = views, list(map(len, ids)), list(chain.from_iterable(ids))
+
+    def _read_versions(self) -> list[Any]:
+        return [_ABSENT if (tensor := ref()) is None else _torch.version(tensor) for _, ref in self._tensors]
+
+    def _read_trains(self) -> list[Any]:
+        return [_ABSENT if (weight := ref()) is None else weight.requires_grad for _, ref in self._parameters]
+
+    def _add_module(self, name: str, module: nn.Module, with_buffers: bool) -> None:
+        self._modules.append(weakref.ref(module, partial(_on_module_freed, weakref.ref(self), name)))
+        attributes = vars(module)
+        self._containers.append(_Container.read(name, attributes))
+        for key, value in attributes.items():
+            if key not in _built_in():
+                self._add(qualify(name, key), value, _DEPTH)
+        members, buffers, hooks = _torch.registries(module)
+        buffers = buffers if with_buffers else {}
+        self._containers += [_Container.read(name, table) for table in (*members, buffers)]
+        self._containers += [_Container.read(qualify(name, "hooks"), table) for table in hooks]
+        self._parameters += [(key, weakref.ref(p)) for key, p in module.named_parameters(name, recurse=False)]
+        for key, buffer in buffers.items():
+            self._add(qualify(name, key), buffer, 0)
+
+    def _add(self, name: str, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            if not isinstance(value, nn.Parameter):
+                self._tensors.append((name, weakref.ref(value)))
+            return
+        if not depth or callable(value) or id(value) in self._seen:
+            return
+        items = value if isinstance(value, dict | list | set | deque) else getattr(value, "__dict__", None)
+        if items is None:
+            return
+        self._seen.add(id(value))
+        if len(items) > _MOST_ITEMS:
+            self._large.append((name, items, len(items)))
+            return
+        self._containers.append(_Container.read(name, items))
+        for key, item in list(items.items() if isinstance(items, dict) else enumerate(items)):
+            self._add(qualify(name, key), item, depth - 1)
+
+    def _let_go(self, module: str) -> None:
+        """The containers include a freed module's table of weights, which would keep those alive."""
+        self._freed_module = self._freed_module or module
+        self._containers, self._large = [], []
+        self._index()
+
+
+def _on_module_freed(snapshot: weakref.ref[Snapshot], name: str, _: object) -> None:
+    if (alive := snapshot()) is not None:
+        alive._let_go(name)
+
+
+@cache
+def _built_in() -> frozenset[str]:
+    return frozenset(vars(nn.Module()))
+
+
+def _values(container: Any) -> Collection[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _is_unchanged(before: tuple[int, Any], now: Any) -> bool:
+    return before[0] == id(now) or (before[1] is not None and _are_equal(before[1], now))
+
+
+def _are_equal(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new) or not isinstance(old, _PLAIN):
+        return False
+    return len(old) == len(new) and all(map(_are_equal, old, new)) if isinstance(old, tuple) else old == new

@@ -1,0 +1,117 @@
+"""The warnings of one pipeline, each given once."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Sequence
+
+from torch import nn
+
+from pipehelper import _torch
+from pipehelper._warn import warn
+from pipehelper.placement import Plan
+from pipehelper.runtime.layers.batch_norm import mixes_rows
+from pipehelper.runtime.probe.recorder import ProbeReport
+
+_EXPERT_CAPACITY = frozenset({"expert_capacity", "capacity_factor"})  # as routers that drop tokens call it
+
+
+class WarnOnce:
+    def __init__(self, model: nn.Module) -> None:
+        self._given: set[Hashable] = set()
+        self._norms = weakref.WeakValueDictionary(
+            (name, m) for name, m in model.named_modules() if isinstance(m, _torch.BatchNorm)
+        )
+        self._sequence_first = [
+            name for name, m in model.named_modules() if vars(m).get("batch_first") is False
+        ]
+        self._routers = [name for name, m in model.named_modules() if _EXPERT_CAPACITY & vars(m).keys()]
+
+    def has_warned(self, topic: Hashable) -> bool:
+        return topic in self._given
+
+    def once(self, topic: Hashable, message: str | None) -> None:
+        if message is not None and topic not in self._given:
+            self._given.add(topic)
+            warn(message)
+
+    def batch_norm(self) -> None:
+        if (name := next((name for name, norm in self._norms.items() if mixes_rows(norm)), None)) is not None:
+            self.once(
+                "BatchNorm",
+                f"BatchNorm ({name}) normalises each chunk by itself while training, so outputs and "
+                "gradients are those of a loop over the chunks, not of the whole batch. Use fewer chunks, "
+                "GroupNorm, or eval mode for these modules.",
+            )
+
+    def coupled_rows(self, probe: ProbeReport) -> None:
+        """Where rows affect each other, a step in chunks is not the whole batch's."""
+        self.batch_norm()
+        if probe.cuts_sequences and self._sequence_first:
+            self.once(
+                "sequence first",
+                f"{self._sequence_first[0]} has batch_first=False, and it looks as if the batch was cut "
+                "along its sequences, which gives wrong results. Say where the rows are, as in Along(x, 1).",
+            )
+        if self._routers:
+            self.once(
+                "expert capacity",
+                f"{self._routers[0]} limits how many tokens an expert takes. If it counts them across rows, "
+                "each chunk has a limit of its own, and drops other tokens than the whole batch would. "
+                "pipe.verify(batch) tells whether that is so.",
+            )
+        if probe.auxiliary_loss is not None:
+            self.once(
+                "auxiliary loss",
+                f"The model's {probe.auxiliary_loss} is computed for each chunk by itself. A loss over the "
+                "whole batch, such as experts' load balance, does not add up from its chunks: the gradient "
+                "is that of a loop over the chunks.",
+            )
+
+    def misplaced_weights(self, model: nn.Module, plan: Plan) -> None:
+        devices = {stage.device for stage in plan.stages}
+        if name := next((name for name, p in model.named_parameters() if p.device not in devices), None):
+            self.once(
+                "strays",
+                f"{name} is on a device that has no stage, so it is copied at every step. It was probably "
+                "added after the model was placed: build a new Pipeline.",
+            )
+
+    def probes_every_step(self, changed: Sequence[str]) -> None:
+        if changed:
+            cause = f"{changed[0]} changes between steps. Keep it outside the model"
+        else:
+            cause = (
+                "no two calls look alike. Keep compute_loss, the strings and flags that it closes over, and "
+                "the structure of the batch the same, and pass values that change in the batch"
+            )
+        self.once(
+            "probes",
+            "Every step lets one chunk go ahead alone to see what the model does, which costs overlap. That "
+            f"is because {cause}.",
+        )
+
+    def unrepeatable_draw(self) -> None:
+        self.once(
+            "unrepeatable draw",
+            "The model drew random numbers in a new place, with a fused kernel or on another thread. If that "
+            "was inside a checkpoint, the backward pass may have drawn other ones, and this step's gradient "
+            "may be wrong. Later steps allow for that place.",
+        )
+
+    def process_wide(self, block: str) -> None:
+        self.once(
+            block,
+            f"The call uses {block}, whose state PyTorch shares among all threads, so its chunks run one at "
+            'a time. Pass schedule="sequential" to say that this is meant.',
+        )
+
+    def state(self, names: Sequence[str], overlapped: bool) -> None:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        late = " It first did so in this step, while chunks overlapped: this step may be wrong." * overlapped
+        self.once(
+            ("state", names[0]),
+            f"The model changes {', '.join(names[:3])}{more} during a call, and overlapping chunks would "
+            f"share that, so they now run one at a time.{late} To overlap them, pass such values as "
+            "arguments and results.",
+        )

@@ -1,0 +1,1 @@
+"""Measurements of turns, for the `auto` schedule and for profiles."""

@@ -1,0 +1,70 @@
+"""Which schedule a run gets, and who wants to know how long its turns took."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pipehelper import schedules
+from pipehelper.batch.shapes import relative_sizes
+from pipehelper.placement import Plan
+from pipehelper.runtime.executor.timer import TurnTiming
+from pipehelper.runtime.timing.profile import Profile
+from pipehelper.runtime.timing.tuner import Tuner
+from pipehelper.schedules.schedule import B, F, Schedule
+from pipehelper.schedules.traits import traits
+
+_MOST_TUNERS = 16
+
+
+class Scheduler:
+    """A `placement` gives the worker of each position along a path. Each kind of call is tuned by itself."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._is_tuned = plan, traits(plan.schedule).is_tuned
+        self._tuners: dict[Hashable, Tuner] = {}
+        self._profiles: tuple[Profile, ...] = ()
+        self._profiles_lock = threading.Lock()
+
+    def serial(self, placement: tuple[int, ...], chunks: int, forward: bool, backward: bool) -> Schedule:
+        """One chunk at a time."""
+        kinds, whole = [F] * forward + [B] * backward, schedules.build("sequential", placement, chunks)
+        orders = tuple(tuple(turn for turn in order if turn.kind in kinds) for order in whole.orders)
+        return Schedule(placement, chunks, orders)
+
+    def training(self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]) -> Schedule:
+        """Forward and backward passes together."""
+        if not self._is_tuned:
+            return schedules.build(self._plan.schedule, placement, len(batches))
+        if kind not in self._tuners or self._tuners[kind].placement != placement:
+            self._tuners[kind] = Tuner(placement, self._plan.in_flight)
+            if len(self._tuners) > _MOST_TUNERS:
+                del self._tuners[next(iter(self._tuners))]
+        return self._tuners[kind].schedule(relative_sizes(batches))
+
+    def wants_timings(self, kind: Hashable, trains: bool) -> bool:
+        tunes = trains and self._is_tuned
+        return bool(self._profiles) or (
+            tunes and (kind not in self._tuners or self._tuners[kind].is_measuring)
+        )
+
+    def take_timings(self, kind: Hashable | None, timings: Sequence[TurnTiming]) -> None:
+        """Those of a run whose chunks did not overlap have no `kind`, as they say little about its order."""
+        for profile in self._profiles:
+            profile._add(timings)
+        if kind in self._tuners and self._tuners[kind].is_measuring:
+            self._tuners[kind].learn(timings)
+
+    @contextmanager
+    def recording(self) -> Iterator[Profile]:
+        profile = Profile(self._plan.devices)
+        with self._profiles_lock:
+            self._profiles += (profile,)
+        try:
+            yield profile
+        finally:
+            with self._profiles_lock:
+                self._profiles = tuple(other for other in self._profiles if other is not profile)
+            profile._close()
