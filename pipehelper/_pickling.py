@@ -77,7 +77,7 @@ def _upgrade(version: int, name: str | None, fields: dict[str, Any]) -> dict[str
     if version > 1:
         return fields
     if name == "instrumentation":
-        recomputes = fields["is_needed_directly"] and not fields["moves"]
+        recomputes = fields["is_needed_directly"]  # it is true wherever some layer is recomputed
         return {"links": fields["links"], "stage_devices": fields["stage_devices"], "recomputes": recomputes}
     if name == "wrapper":
         layer = None

@@ -200,16 +200,12 @@ def process_wide_block() -> str | None:
     return "parametrize.cached()" if nn.utils.parametrize._cache_enabled else None
 
 
-def in_custom_function() -> bool:
-    """Whether this is the `forward` of an autograd function, which alone turns both kinds of gradient off."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 backward_id = torch._C._current_graph_task_id
+NO_BACKWARD = -1
 
 
 def in_backward() -> bool:
-    return backward_id() != -1
+    return backward_id() != NO_BACKWARD
 
 
 class Checkpoints(NamedTuple):
@@ -264,9 +260,18 @@ def _is_replay(code: CodeType) -> bool:
     return code.co_name == "unpack_hook" and code.co_filename == torch.utils.checkpoint.__file__
 
 
-def autograd_scope() -> object:
-    """A value that differs inside a non-reentrant checkpoint, and inside another backward pass."""
-    return saved_tensor_hooks(), backward_id()
+def autograd_scope() -> tuple[bool, object, int]:
+    """A value that differs inside a checkpoint, and inside another backward pass.
+
+    Its first part says whether this is the `forward` of an autograd function. Nothing else turns
+    forward-mode gradients off, except for inference mode.
+    """
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function, torch._C._autograd._top_saved_tensors_default_hooks(False), backward_id()
+
+
+def in_custom_function() -> bool:
+    return autograd_scope()[0]
 
 
 def backward_fills_every_grad() -> bool:

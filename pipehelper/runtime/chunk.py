@@ -18,7 +18,7 @@ from pipehelper.runtime.context import ChunkContext, Observations
 from pipehelper.runtime.executor.cursor import ScheduleCursor
 from pipehelper.runtime.executor.executor import Cancelled, Outcome
 from pipehelper.runtime.layers.device_mode import auto_device
-from pipehelper.runtime.memory.gradients import WeightGradStore, set_current_store
+from pipehelper.runtime.memory.gradients import WeightGradStore, backward_thread
 from pipehelper.runtime.memory.inputs import admit
 from pipehelper.runtime.memory.links import Transfer
 from pipehelper.runtime.probe.recorder import ProbeRecorder, ProbeReport
@@ -116,13 +116,11 @@ class Chunk:
         # Given tensors instead of edges, `grad` would turn the device mode off for the checkpoints' replays.
         context, edges = self._context, [get_gradient_edge(tensor) for tensor in wanted]
         try:
-            for hook in context.hooks:
-                hook.before_backward()
+            context.begin_backward(context.device)
             with context.entered(), auto_device(context.config.moves):
                 return torch.autograd.grad(roots, edges, gradients, retain_graph, allow_unused=True)
         finally:
-            for hook in context.hooks:
-                hook.after_backward()
+            context.end_backward()
 
     def whereabouts(self, turn: Turn | None = None) -> str:
         cursor, layer = self._cursor, self._context.layer
@@ -144,13 +142,13 @@ class Chunk:
     def _forward(self, run: RunConfig, call: Call) -> None:
         context, cursor = self._context, self._cursor
         with self._blamed(), run.thread_state.forward():
-            cursor.begin_turn(cursor.turn)
+            cursor.begin_turn(cursor.turn, 0)
             batch, self.inputs = admit(
                 self.batch, run.step.links, run.device_for, run.ready, run.outlives_call
             )
             recorder = ProbeRecorder(batch, self.rows) if run.is_probe else None
             context.set_hooks(run.hooks_for(self.index, self.observations, recorder))
-            with context.entered(), context.forward_pass(), auto_device(run.watches_functions):
+            with context.entered(forward=True), auto_device(run.watches_functions):
                 self.output, loss = call(self.index, batch)
             if recorder is not None:
                 self.report = recorder.finish(self.output, loss)
@@ -171,13 +169,14 @@ class Chunk:
         try:
             with self._blamed(), self._context.entered(), auto_device(mixes_devices):
                 run.thread_state.apply()
-                self._begin_turn(run, -1)
+                self._begin_turn(run, self._cursor.backward_turn(-1))
                 self._cursor.backward(
                     *self._seeded_roots(seeds), run.retains_graph, partial(self._go_back, run)
                 )
                 over = self._end_turn()
         finally:
-            self._leave_turn()
+            self._store = backward_thread.store = None
+            self._context.end_backward()
         if not run.retains_graph:
             self._release_graph()
         return over
@@ -187,21 +186,18 @@ class Chunk:
         return [root for root, _ in pairs], [seed for _, seed in pairs]
 
     def _go_back(self, run: RunConfig, stop: int, transfers: Sequence[Transfer]) -> None:
-        run.route.executor.switch(self._end_turn(), self._cursor.backward_turn(stop))
+        turn = self._cursor.backward_turn(stop)
+        run.route.executor.switch(self._end_turn(), turn)
         for transfer in transfers:
             transfer.await_gradients()
-        self._begin_turn(run, stop)
+        self._begin_turn(run, turn)
 
-    def _begin_turn(self, run: RunConfig, stop: int) -> None:
-        turn = self._cursor.backward_turn(stop)
+    def _begin_turn(self, run: RunConfig, turn: Turn) -> None:
         stage = self._cursor.stage_of(turn)
-        for hook in self._context.hooks:
-            hook.before_backward()
-        self._cursor.begin_turn(turn)
-        self._context.move_to(run.route.devices[stage])
+        self._context.begin_backward(run.route.devices[stage])
+        self._cursor.begin_turn(turn, stage)
         defers = turn.kind is I and run.may_defer(stage, self._replays(run))
-        self._store = WeightGradStore(run.gradients, run.route.workers[stage], defers)
-        set_current_store(self._store)
+        self._store = backward_thread.store = WeightGradStore(run.gradients, run.route.workers[stage], defers)
 
     def _end_turn(self) -> list[Turn]:
         """The turns that are over: this one, and its `W` turn if it deferred nothing."""
@@ -213,14 +209,8 @@ class Chunk:
             else:
                 over.append(Turn(turn.stage, W, turn.chunk))
         self._cursor.end_turn()
-        self._leave_turn()
+        self._context.end_backward()
         return over
-
-    def _leave_turn(self) -> None:
-        self._store = None
-        set_current_store(None)
-        for hook in self._context.hooks:
-            hook.after_backward()
 
     def _replays(self, run: RunConfig) -> bool:
         return run.facts.checkpoints or self.observations.checkpoints

@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from pipehelper import _torch
 from pipehelper._pickling import Stored
 from pipehelper.runtime.executor.cursor import ScheduleCursor
 from pipehelper.runtime.memory.activations import ActivationCache
-from pipehelper.runtime.memory.links import Links
+from pipehelper.runtime.memory.links import Links, Transfer
 from pipehelper.runtime.memory.parameters import ParameterStore
 
 
@@ -44,7 +44,7 @@ class Layer(Stored):
     has_uncast_weights: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StepConfig:
     """What all chunks of a step, or a direct call of the model, go by. It is settled before any starts.
 
@@ -69,6 +69,10 @@ class StepConfig:
     is_cut: bool = False
     casts: bool = False
     fused: Container[Tensor] = ()
+
+    @cached_property
+    def has_host_stage(self) -> bool:
+        return any(device.type == "cpu" for device in self.devices)
 
 
 @dataclass(slots=True)
@@ -139,6 +143,14 @@ Proceed = Callable[[LayerCall], Any]
 class LayerHook:
     """One thing that happens around layers. A chunk has its own hooks, and each overrides what it needs."""
 
+    only_in_checkpoints = False  # whether layers outside the model's own checkpoints can skip this hook
+    _overrides: list[str]
+
+    def __init_subclass__(cls) -> None:
+        cls._overrides = [
+            name for name, value in vars(cls).items() if callable(value) and name in vars(LayerHook)
+        ]
+
     def before_forward(self) -> None:
         """The chunk's forward pass begins."""
 
@@ -165,6 +177,41 @@ class LayerHook:
         """That turn has ended, perhaps with an error."""
 
 
+class HookChain:
+    """The methods of some hooks, ready to call. Those that a hook does not override are left out."""
+
+    def __init__(self, hooks: Sequence[LayerHook]) -> None:
+        self.before_forward: list[Callable[[], None]] = []
+        self.before_layer: list[Callable[[LayerCall], None]] = []
+        self.after_function: list[Callable[[Any, Any, Any, Any], None]] = []
+        self.after_module: list[Callable[[Any], None]] = []
+        self.after_forward: list[Callable[[], None]] = []
+        self.before_backward: list[Callable[[], None]] = []
+        self.after_backward: list[Callable[[], None]] = []
+        self.members = hooks
+        self.run_layer: Proceed = _run_forward
+        for hook in reversed(hooks):
+            for name in hook._overrides:
+                if name == "run_layer":
+                    self.run_layer = partial(hook.run_layer, self.run_layer)
+                else:
+                    getattr(self, name).insert(0, getattr(hook, name))
+
+
+def _run_forward(call: LayerCall) -> Any:
+    if not call.layer.stages:
+        return call.forward(*call.args, **call.kwargs)
+    context = call.context
+    outer, context.layer = context.layer, call.layer
+    try:
+        return call.forward(*call.args, **call.kwargs)
+    finally:
+        context.layer = outer
+
+
+_NO_HOOKS = HookChain(())
+
+
 class ChunkContext:
     """One chunk on its way through the model. It belongs to one thread at a time.
 
@@ -173,6 +220,7 @@ class ChunkContext:
         layer: The layer that it is inside, if any.
         cursor: Its place in the schedule. A direct call has none.
         activations: Its copies of tensors on other devices.
+        hooks: Those that serve layers outside the model's own checkpoints.
     """
 
     def __init__(
@@ -188,44 +236,46 @@ class ChunkContext:
         self._last_layer: str | None = None
         self._calls: dict[Layer, int] = {}
         self._outside_checkpoints: object = None
-        self.set_hooks(())
+        self._hook_list: Sequence[LayerHook] = ()
+        self._all_hooks: HookChain | None = None
+        self.hooks = _NO_HOOKS
 
     def set_hooks(self, hooks: Sequence[LayerHook]) -> None:
-        self.hooks = tuple(hooks)
-        # The three methods below are called very often, so hooks that do not override them are left out.
-        self.before_layer = [
-            h.before_layer for h in hooks if type(h).before_layer is not LayerHook.before_layer
-        ]
-        self.after_function = [
-            h.after_function for h in hooks if type(h).after_function is not LayerHook.after_function
-        ]
-        self.run_layer: Proceed = _run_forward
-        for hook in reversed(hooks):
-            if type(hook).run_layer is not LayerHook.run_layer:
-                self.run_layer = partial(hook.run_layer, self.run_layer)
+        """They are given once, before the forward pass."""
+        self._hook_list = hooks
+        if usual := [hook for hook in hooks if not hook.only_in_checkpoints]:
+            self.hooks = HookChain(usual)
+
+    def all_hooks(self) -> HookChain:
+        if self._all_hooks is None:
+            self._all_hooks = HookChain(self._hook_list)
+        return self._all_hooks
+
+    def for_replay(self, device: torch.device) -> ChunkContext:
+        """A context in which any thread may run one of this chunk's layers again, and leave no trace."""
+        context = ChunkContext(self.config, Observations(), device)
+        context._all_hooks = self.all_hooks()
+        return context
 
     @contextmanager
-    def entered(self, in_checkpoint: bool = False) -> Iterator[None]:
-        """Make this the thread's context. `in_checkpoint` says that it starts inside one of the model's."""
-        scope = nullcontext() if in_checkpoint else self.not_in_checkpoint()
-        outer, _thread.context = _thread.context, self
+    def entered(self, forward: bool = False, in_checkpoint: bool = False) -> Iterator[None]:
+        """Make this the thread's context, for the whole forward pass if `forward`.
+
+        `in_checkpoint` says that the block lies inside one of the model's own checkpoints.
+        """
+        outer, scope, hooks = thread.context, self._outside_checkpoints, self.hooks if forward else _NO_HOOKS
         try:
+            thread.context = self
+            self._outside_checkpoints = None if in_checkpoint else _torch.autograd_scope()
+            for before_forward in hooks.before_forward:
+                before_forward()
             # A backward pass that the model starts itself stays on this thread, which holds its generators.
-            with scope, torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
-            _thread.context = outer
-
-    @contextmanager
-    def forward_pass(self) -> Iterator[None]:
-        hooks = self.hooks
-        try:
-            for hook in hooks:
-                hook.before_forward()
-            yield
-        finally:
-            for hook in hooks:
-                hook.after_forward()
+            thread.context, self._outside_checkpoints = outer, scope
+            for after_forward in hooks.after_forward:
+                after_forward()
 
     def next_stage(self, layer: Layer) -> int | None:
         """The stage whose turn this call of `layer` needs. An outer module mostly needs none."""
@@ -237,15 +287,24 @@ class ChunkContext:
         nth = self._calls[layer] = self._calls.get(layer, -1) + 1
         return layer.stages[nth % len(layer.stages)]
 
-    def move_to(self, device: torch.device) -> None:
-        self.device = device
+    def reach(self, call: LayerCall, transfers: Sequence[Transfer]) -> None:
+        """Go to the call's device, and wait for its turn if it needs one."""
+        self.device = call.device
+        if self.cursor is None:
+            return
+        if call.stage is not None:
+            self.cursor.reach(call.stage, transfers)
+        elif call.is_replay:
+            self.cursor.stop_if_cancelled()
 
-    def run_inside(self, call: LayerCall) -> Any:
-        outer, self.layer = self.layer, call.layer
-        try:
-            return call.forward(*call.args, **call.kwargs)
-        finally:
-            self.layer = outer
+    def begin_backward(self, device: torch.device) -> None:
+        self.device = device
+        for before_backward in self.hooks.before_backward:
+            before_backward()
+
+    def end_backward(self) -> None:
+        for after_backward in self.hooks.after_backward:
+            after_backward()
 
     def note_device_mode_needed(self) -> None:
         if self.layer is not None:
@@ -256,12 +315,11 @@ class ChunkContext:
 
         Any custom autograd function looks like a reentrant checkpoint.
         """
-        reentrant = _torch.in_custom_function()
-        if not reentrant and _torch.autograd_scope() == self._outside_checkpoints:
+        if (scope := _torch.autograd_scope()) == self._outside_checkpoints:
             return False
         if not _torch.in_backward():
             self.observations.checkpoints = True
-            self.observations.reentrant |= reentrant
+            self.observations.reentrant |= scope[0]
         return True
 
     @contextmanager
@@ -276,24 +334,12 @@ class ChunkContext:
     def close(self) -> None:
         """Free the copies and the hooks. The cursor stays, so that a running thread sees a cancellation."""
         self.activations.clear()
-        self.set_hooks(())
-
-
-def _run_forward(call: LayerCall) -> Any:
-    return call.context.run_inside(call) if call.layer.stages else call.forward(*call.args, **call.kwargs)
+        self._hook_list, self._all_hooks, self.hooks = (), None, _NO_HOOKS
 
 
 class _Thread(threading.local):
     context: ChunkContext | None = None
 
 
-_thread = _Thread()
-
-
-def current() -> ChunkContext | None:
-    """The chunk that this thread is running, for code that the model calls without arguments of ours."""
-    return _thread.context
-
-
-def set_current(context: ChunkContext | None) -> None:
-    _thread.context = context
+thread = _Thread()
+"""`thread.context` is the chunk that this thread is running. The model calls us without such an argument."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from pipehelper import _torch
-from pipehelper.runtime.context import current, set_current
+from pipehelper.runtime.context import thread
 from pipehelper.runtime.layers import generators
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ def restoring_thread_state(function: Callable[[], T], devices: Iterable[torch.de
     before the block has begun. With grad mode left off, later steps would silently train nothing.
     """
     grad, multithreading = torch.is_grad_enabled(), _torch.is_multithreading_enabled()
-    modes, context = _torch.function_mode_depth(), current()
+    modes, context = _torch.function_mode_depth(), thread.context
     streams = [
         torch.accelerator.current_stream(device.index) for device in set(devices) if device.type != "cpu"
     ]
@@ -40,7 +40,7 @@ def restoring_thread_state(function: Callable[[], T], devices: Iterable[torch.de
             torch.accelerator.set_stream(stream)
         if index is not None:
             torch.accelerator.set_device_index(index)
-        set_current(context)
+        thread.context = context
         if context is None:
             generators.release_all()
         raise

@@ -16,9 +16,8 @@ from typing import Any
 from torch import nn
 
 from pipehelper import _torch
-from pipehelper.placement.devices import CPU
-from pipehelper.runtime.context import ChunkContext, Layer, LayerCall
-from pipehelper.runtime.layers.device_mode import auto_device, is_auto_device_on
+from pipehelper.runtime.context import ChunkContext, HookChain, Layer, LayerCall
+from pipehelper.runtime.layers.device_mode import auto_device
 from pipehelper.runtime.memory.arguments import PendingArgs
 
 
@@ -33,50 +32,40 @@ def call_layer(
 ) -> Any:
     if context.layer is not None:  # a layer that calls another runs it in its own turn
         return forward(*args, **kwargs)
-    if is_replay := _torch.in_backward():  # the backward pass has taken the turn already
+    if is_replay := _torch.backward_id() != _torch.NO_BACKWARD:  # the backward pass holds the turn already
         stage, device = None, layer.device if layer.stages else context.device
     else:
         stage = context.next_stage(layer)
         device = context.device if stage is None else context.config.devices[stage]
     call = LayerCall(context, layer, module, forward, compiled, args, kwargs, stage, device, is_replay)
+    hooks = context.all_hooks() if is_replay or context.in_checkpoint() else context.hooks
 
-    # An outer module gets its arguments as they are, so `AutoDeviceMode` stays on for it.
-    if not layer.stages:
+    if not layer.stages:  # an outer module gets its arguments as they are, so the device mode stays on for it
         with auto_device(False):
-            _begin(call)
-            _take_turn(call)
-        return context.run_layer(call)
-    if not is_auto_device_on():
-        return _move_and_run(call)
+            _enter(call, hooks, moves=False)
+        return hooks.run_layer(call)
+    if not _torch.function_mode_depth():
+        return _run(call, hooks)
     with auto_device(False):
-        return _move_and_run(call)
+        return _run(call, hooks)
 
 
-def _move_and_run(call: LayerCall) -> Any:
-    context = call.context
-    _begin(call)
-    if not context.config.moves:
-        _take_turn(call)
-        return context.run_layer(call)
-    spare_host = CPU not in context.config.devices
-    pending = PendingArgs(context.activations, call.args, call.kwargs, call.device, spare_host)
-    _take_turn(call, pending)
+def _run(call: LayerCall, hooks: HookChain) -> Any:
+    if (pending := _enter(call, hooks, call.context.config.moves)) is None:
+        return hooks.run_layer(call)
     call.args, call.kwargs = pending.receive()
-    output = context.run_layer(call)
+    output = hooks.run_layer(call)
     pending.write_back()
     return output
 
 
-def _begin(call: LayerCall) -> None:
-    for before_layer in call.context.before_layer:
+def _enter(call: LayerCall, hooks: HookChain, moves: bool) -> PendingArgs | None:
+    """All that comes before the layer may run, up to having its turn."""
+    context, pending = call.context, None
+    for before_layer in hooks.before_layer:
         before_layer(call)
-    call.context.move_to(call.device)
-
-
-def _take_turn(call: LayerCall, pending: PendingArgs | None = None) -> None:
-    if (cursor := call.context.cursor) is None:
-        return
-    if call.stage is not None:
-        cursor.reach(call.stage, () if pending is None else pending.transfers)
-    elif call.is_replay:
-        cursor.stop_if_cancelled()
+    if moves:
+        spare_host = not context.config.has_host_stage
+        pending = PendingArgs(context.activations, call.args, call.kwargs, call.device, spare_host)
+    context.reach(call, () if pending is None else pending.transfers)
+    return pending

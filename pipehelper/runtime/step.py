@@ -53,6 +53,7 @@ class Step:
 
         self._kind = kind, engine.model.training, state.grad
         layers = instrumentation.layers()
+        self._segments = 1 + 2 * len(layers)  # the start, and each layer with the code after it
         self.learner = Learner(
             engine.facts, engine.warnings, engine.model, plan, layers, self._kind, varying_dims(pieces.chunks)
         )
@@ -213,15 +214,16 @@ class Step:
 
     def _rng_policy(self, is_probe: bool) -> RNGPolicy:
         facts, grad = self.facts, self.thread_state.grad
-        recomputes = grad and bool(self.engine.plan.recomputed)
+        recomputes, checkpoints = grad and bool(self.engine.plan.recomputed), grad and facts.checkpoints
         draws = facts.missed_draws or any(facts.draws.values())
         return RNGPolicy(
             self.engine.instrumentation.generators,
             facts.draws,
             watches_all=is_probe or facts.missed_draws,
             contended=grad and (draws or (recomputes and (self._config.moves or self._any_compiled))),
-            checkpoints=grad and facts.checkpoints,
+            checkpoints=checkpoints,
             recomputes=recomputes,
+            is_idle=not (draws or checkpoints or recomputes or len(facts.draws) < self._segments),
         )
 
     def _jobs(

@@ -42,8 +42,7 @@ class Programs:
         self._state = Snapshot(self._model.named_modules())
 
     def for_chunks(self, chunks: Sequence[Any]) -> list[Program]:
-        self._state.accept_writes()
-        if changed := self._state.changes():
+        if changed := [change.name for change in self._state.changes_between_calls()]:
             if not all(name.rpartition(".")[2] == "training" for name in changed):
                 self._programs.clear()  # they have the old attributes built in
             self.accept_changes()

@@ -75,7 +75,8 @@ class ScheduleCursor:
     def reach(self, stage: int, transfers: Sequence[Transfer] = ()) -> None:
         """Wait for the turn of `stage`. If the path has no such turn left, stay in the one that is held."""
         route = self.route
-        self.stop_if_cancelled()
+        if route.executor.cancelled:
+            raise Cancelled
         if stage == self.stage:
             if self._marks and torch.is_grad_enabled():
                 self._markers.append(_mark(self.stop_if_cancelled))
@@ -83,7 +84,8 @@ class ScheduleCursor:
         self.stage = stage
         self.visits.append(stage)
         if (position := self._next_position(stage)) is None:
-            _make_current(route.devices[stage])
+            if (index := route.devices[stage].index) is not None:
+                torch.accelerator.set_device_index(index)
             return
         if self._marks:
             self._markers.append(_mark(partial(self._return_to, len(self._stops) - 1, transfers)))
@@ -94,19 +96,18 @@ class ScheduleCursor:
         self._stops.append(position)
         for transfer in transfers:
             transfer.arrive()  # before the timer starts, because waiting for a copy is idle time
-        self.begin_turn(turn)
+        self.begin_turn(turn, stage)
 
     def stop_if_cancelled(self) -> None:
         if self.route.executor.cancelled:
             raise Cancelled
 
-    def begin_turn(self, turn: Turn) -> None:
-        route, self.turn = self.route, turn
-        if turn.kind is not F:
-            self.stage = self.stage_of(turn)
-        _make_current(route.devices[self.stage])
+    def begin_turn(self, turn: Turn, stage: int) -> None:
+        route, self.turn, self.stage = self.route, turn, stage
+        if (index := route.devices[stage].index) is not None:
+            torch.accelerator.set_device_index(index)  # some kernels launch on whichever device is current
         if route.timer is not None:
-            self._timing = route.timer.start(turn, route.workers[self.stage])
+            self._timing = route.timer.start(turn, route.workers[stage])
 
     def end_turn(self) -> None:
         if self._timing is not None and self.route.timer is not None:
@@ -165,11 +166,6 @@ class ScheduleCursor:
         if path is None:
             return after if after < longest_path(len(self.route.workers)) else None
         return path.index(stage, after) if stage in path[after:] else None
-
-
-def _make_current(device: torch.device) -> None:
-    if device.index is not None:  # some kernels launch on whichever device is current
-        torch.accelerator.set_device_index(device.index)
 
 
 def _mark(on_way_back: Callable[[], None]) -> Tensor:

@@ -103,7 +103,8 @@ class Executor:
             if self._orders[self._placement[turn.stage]][0] != turn:
                 waiter = self._waiting[turn] = threading.Lock()
                 waiter.acquire()
-            self._dispatch()
+            if self._due or waiter is not None:
+                self._dispatch()
         if waiter is not None:
             waiter.acquire()
             if self.cancelled:
@@ -160,15 +161,17 @@ class Executor:
 
     def _give_up(self, turns: Sequence[Turn]) -> None:
         self._progress += 1
-        self._over.update(turns)
         for turn in turns:
             worker = self._placement[turn.stage]
             if (order := self._orders[worker]) and order[0] == turn:
+                order.popleft()
                 self._advance(worker)
+            else:
+                self._over.add(turn)
 
     def _advance(self, worker: int) -> None:
         order = self._orders[worker]
-        while order and order[0] in self._over:
+        while self._over and order and order[0] in self._over:
             self._over.remove(order.popleft())
         if not order:
             return

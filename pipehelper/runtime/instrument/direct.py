@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -93,7 +92,9 @@ def _run(
     known = _recall(instrumentation, module, kind)
     facts = cache.with_failures(ModelFacts() if known is None else known.facts)
 
-    hooks: list[LayerHook] = [OwnCheckpoints(lazily=False, always_seeds=cache.draws), Recompute(lazily=False)]
+    hooks: list[LayerHook] = [OwnCheckpoints(lazily=False, always_seeds=cache.draws)]
+    if instrumentation.recomputes:
+        hooks.append(Recompute(lazily=False))
     if seeded:
         seed = generators.chunk_seed(generators.peek_seed(), 0)
         policy = RNGPolicy(instrumentation.generators, watches_all=True)
@@ -102,9 +103,8 @@ def _run(
         hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode))
     context = ChunkContext(config, seen, device)
     context.set_hooks(hooks)
-    forward_pass = nullcontext() if _torch.in_backward() else context.forward_pass()
     try:
-        with context.entered(), forward_pass, auto_device(moves):
+        with context.entered(forward=not _torch.in_backward()), auto_device(moves):
             result = function(context)
     except RuntimeError:
         cache.note_failure([seen])

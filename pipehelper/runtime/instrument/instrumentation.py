@@ -23,6 +23,7 @@ class Instrumentation(Stored):
     Attributes:
         links: Between the devices.
         stage_devices: The device of each stage.
+        recomputes: Whether any layer is recomputed.
         generators: The devices whose random generators the model may use.
         moves: Whether any stage is on an accelerator.
         serves_direct_calls: Whether a call that bypasses the pipeline needs anything from us.
@@ -31,7 +32,7 @@ class Instrumentation(Stored):
     """
 
     def __init__(self, links: Links, stage_devices: Sequence[torch.device], recomputes: bool) -> None:
-        self.links, self.stage_devices, self._recomputes = links, stage_devices, recomputes
+        self.links, self.stage_devices, self.recomputes = links, stage_devices, recomputes
         self.generators = generators_of(stage_devices)
         self.moves = set(stage_devices) != {CPU}
         self.serves_direct_calls = self.moves or recomputes
@@ -62,7 +63,7 @@ class Instrumentation(Stored):
 
     def _fields(self) -> dict[str, Any]:
         # The wrappers add their modules again, so a copy of one layer does not drag the whole model along.
-        return {"links": self.links, "stage_devices": self.stage_devices, "recomputes": self._recomputes}
+        return {"links": self.links, "stage_devices": self.stage_devices, "recomputes": self.recomputes}
 
     def _load(self, fields: dict[str, Any]) -> None:
         Instrumentation.__init__(self, **fields)

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from pipehelper import _torch
 from pipehelper._warn import warn
 from pipehelper.placement import is_measuring
-from pipehelper.runtime.context import Layer, current
+from pipehelper.runtime.context import Layer, thread
 from pipehelper.runtime.instrument.direct import call_directly
 from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
 from pipehelper.runtime.layer_call import call_layer
@@ -47,14 +47,15 @@ class ModuleWrapper(Forward):
         if is_dynamo_compiling():  # not is_compiling(), which is true on all threads while one compiles
             # A compiled layer has a second wrapper in front of the compiled code, which does the work.
             return _call_uncompiled(self, args, kwargs) if self.layer is None else self.inner(*args, **kwargs)
-        context = current()
+        context = thread.context
         if context is None or self._module not in context.config.modules:
             return self._call_from_outside(args, kwargs)
         if (layer := context.config.modules[self._module]) is not None:
-            return call_layer(context, layer, self.module, self.inner, self.compiled, args, kwargs)
+            module: Any = self._module()
+            return call_layer(context, layer, module, self.inner, self.compiled, args, kwargs)
         output = self.inner(*args, **kwargs)
-        for hook in context.hooks:
-            hook.after_module(output)
+        for after_module in context.hooks.after_module:
+            after_module(output)
         return output
 
     def _call_from_outside(self, args: Any, kwargs: Any) -> Any:

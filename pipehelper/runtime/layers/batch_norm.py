@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pipehelper import _torch
-from pipehelper.runtime.context import current
+from pipehelper.runtime.context import thread
 from pipehelper.runtime.layers.forward import Forward
 
 
@@ -33,7 +33,7 @@ def mixes_rows(norm: nn.Module) -> bool:
 class BatchNormForward(Forward):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         norm = self.module
-        if is_dynamo_compiling() or (context := current()) is None or not context.config.is_cut:
+        if is_dynamo_compiling() or (context := thread.context) is None or not context.config.is_cut:
             return self.inner(*args, **kwargs)
         if not (norm.training and norm.track_running_stats):
             return _with_contiguous_gradient(self.inner(*args, **kwargs))

@@ -31,6 +31,8 @@ class OwnCheckpoints(LayerHook):
     `always_seeds` is for direct calls of a model that draws. Their backward pass holds no generator.
     """
 
+    only_in_checkpoints = True
+
     def __init__(self, lazily: bool, always_seeds: bool = False) -> None:
         self._lazily, self._always_seeds = lazily, always_seeds
         self._log: ReplayLog[_Record] = ReplayLog()
@@ -54,8 +56,6 @@ class OwnCheckpoints(LayerHook):
     def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
         if call.is_replay:
             return self._replay(proceed, call)
-        if not call.context.in_checkpoint():
-            return proceed(call)
         state = ReplayState(call.module, self._lazily and not call.compiled)
         record = _Record(call.layer, call.device, call.seed, state)
         self._log.record(_torch.checkpoints(), record)

@@ -20,7 +20,7 @@ from pipehelper import _torch
 from pipehelper.batch import leaves, map_tensors
 from pipehelper.batch.containers import is_cache
 from pipehelper.batch.tree import SCALARS
-from pipehelper.runtime.context import ChunkContext, LayerCall, LayerHook, Proceed, current
+from pipehelper.runtime.context import ChunkContext, LayerCall, LayerHook, Proceed, thread
 from pipehelper.runtime.memory.parameters import is_weight
 
 # By name, so that each covers the function, the method and the operator.
@@ -42,19 +42,15 @@ class AutoDeviceMode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or (context := current()) is None:
+        if is_dynamo_compiling() or (context := thread.context) is None:
             return func(*args, **kwargs)
         result = _call(context, func, args, kwargs)
-        for after_function in context.after_function:
+        for after_function in context.hooks.after_function:
             after_function(func, args, kwargs, result)
         return result
 
 
 _MODE = AutoDeviceMode()
-
-
-def is_auto_device_on() -> bool:
-    return _torch.top_function_mode() is _MODE
 
 
 class auto_device:
@@ -74,7 +70,7 @@ class auto_device:
 
 
 def _switch(on: bool) -> bool:
-    was_on = is_auto_device_on()
+    was_on = _torch.top_function_mode() is _MODE
     if on and not was_on:
         _torch.push_function_mode(_MODE)
     elif was_on and not on:

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from pipehelper import _torch
-from pipehelper.runtime.context import current
+from pipehelper.runtime.context import thread
 from pipehelper.runtime.layers.forward import Forward
 from pipehelper.runtime.memory.gradients import current_store
 
@@ -26,7 +26,7 @@ def is_plain_embedding(module: nn.Module) -> bool:
 
 class EmbeddingForward(Forward):
     def __call__(self, /, input: Tensor) -> Any:
-        if is_dynamo_compiling() or (context := current()) is None:
+        if is_dynamo_compiling() or (context := thread.context) is None:
             return self.inner(input)
         table = self.module
         weight = _torch.own_parameters(table).get("weight")

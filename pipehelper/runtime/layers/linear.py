@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from pipehelper import _torch
 from pipehelper.placement.cost.costs import WORTH_DEFERRING
-from pipehelper.runtime.context import current
+from pipehelper.runtime.context import thread
 from pipehelper.runtime.layers.forward import Forward
 from pipehelper.runtime.memory.gradients import LinearGradient, can_bypass_autograd, current_store
 from pipehelper.runtime.memory.parameters import ParameterStore
@@ -51,9 +51,11 @@ class LinearForward(Forward):
         self.transposed = _is_conv1d(module)  # its weight is (in, out)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (context := current()) is None:
+        if is_dynamo_compiling() or (context := thread.context) is None:
             return self.inner(*args, **kwargs)
-        context.in_checkpoint()  # this notices one inside a layer, if the probe did without it
+        # Hooks that act in the backward pass must know of a checkpoint inside a layer that the probe missed.
+        if context.hooks.before_backward:
+            context.in_checkpoint()
         config = context.config
         if not (config.casts or config.fused):
             return self.inner(*args, **kwargs)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pipehelper import _torch
-from pipehelper.batch import snapshot
-from pipehelper.runtime.context import ChunkContext, LayerCall, LayerHook, Observations, Proceed
+from pipehelper.batch import snapshot, tensors
+from pipehelper.runtime.context import LayerCall, LayerHook, Proceed
 from pipehelper.runtime.layers.device_mode import auto_device
 from pipehelper.runtime.layers.replay_state import ReplayState
 from pipehelper.runtime.memory.aliases import alias_groups, clone_group
@@ -69,10 +69,13 @@ class _Recomputation:
                 return self._proceed(call)
         # Autograd may ask for this on any thread, so the replay gets a context of its own.
         call = self._replay
-        context = ChunkContext(call.context.config, Observations(), call.device)
-        context.set_hooks(call.context.hooks)
+        context = call.context.for_replay(call.device)
         try:
-            with auto_device(False), self._state.rewound(), context.entered(self._in_models_checkpoint):
+            with (
+                auto_device(False),
+                self._state.rewound(),
+                context.entered(in_checkpoint=self._in_models_checkpoint),
+            ):
                 # The layer may append to a cache or overwrite an input, and a second backward needs them too.
                 args, kwargs = (
                     _Clones().of(self._arguments)[0] if self._writes_inputs else snapshot(self._arguments)
@@ -94,18 +97,18 @@ class _Clones:
 
     def of(self, arguments: Any) -> tuple[Any, list[Tensor]]:
         """A copy of all in `arguments` that could change, and the tensors that were cloned for it."""
-        given: list[Tensor] = []
-
-        def collect(tensor: Tensor) -> Tensor:
-            if not isinstance(tensor, nn.Parameter):
-                given.append(tensor)
-            return tensor
-
-        arguments = snapshot(arguments, collect)
+        given = [tensor for tensor in tensors(arguments) if not isinstance(tensor, nn.Parameter)]
         clones: dict[int, Tensor] = {}
         for group in alias_groups(given):
             clones.update(zip(map(id, group), self._of_group(group), strict=True))
-        return snapshot(arguments, lambda tensor: clones.get(id(tensor), tensor)), given
+
+        def clone_of(tensor: Tensor) -> Tensor:
+            if id(tensor) not in clones and not isinstance(tensor, nn.Parameter):  # one inside a plain object
+                given.append(tensor)
+                clones[id(tensor)] = self._of_group([tensor])[0]
+            return clones.get(id(tensor), tensor)
+
+        return snapshot(arguments, clone_of), given
 
     def _of_group(self, group: list[Tensor]) -> list[Tensor]:
         key = tuple((id(tensor), _torch.version(tensor), tensor.requires_grad) for tensor in group)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,9 +15,15 @@ T = TypeVar("T")
 class ReplayLog(Generic[T]):
     """One chunk's entries. Those of a checkpoint go when the backward pass has freed that."""
 
-    def __init__(self) -> None:
-        self._entries: WeakKeyDictionary[object, list[T]] = WeakKeyDictionary()
-        self._positions: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
+    # Most chunks never meet a checkpoint, so the tables are made on first use.
+
+    @cached_property
+    def _entries(self) -> WeakKeyDictionary[object, list[T]]:
+        return WeakKeyDictionary()
+
+    @cached_property
+    def _positions(self) -> WeakKeyDictionary[object, tuple[int, int]]:
+        return WeakKeyDictionary()
 
     def record(self, checkpoints: Checkpoints, entry: T) -> None:
         for checkpoint in checkpoints.open:

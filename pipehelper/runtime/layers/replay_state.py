@@ -16,7 +16,7 @@ from pipehelper import _torch
 from pipehelper.runtime.layers.forward import Forward
 
 _SMALL = 1 << 18  # elements
-_MANY_SIBLINGS = 8
+_MANY_IN_A_CONTAINER, _MANY_CHILDREN = 8, 32
 
 
 class _Buffer(NamedTuple):
@@ -73,19 +73,24 @@ class ReplayState:
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """The attributes and buffers as the call found them, and afterwards as they are now."""
-        attributes = {module: dict(vars(module)) for module in self._attributes}
+        now = {
+            module: found if _holds(module, found) else vars(module).copy()
+            for module, found in self._attributes.items()
+        }
         buffers = [(saved, _real(saved.table[saved.name])) for _, saved in self._buffers]
         try:
-            for module, values in self._attributes.items():
-                _restore(module, _copy(values))
+            for module, found in self._attributes.items():
+                if now[module] is not found:
+                    _restore(module, _copy(found))
             for saved, real in buffers:
                 stand_in = saved.value.clone()
                 vars(stand_in)[_REAL] = real
                 saved.table[saved.name] = stand_in
             yield
         finally:
-            for module, values in attributes.items():
-                _restore(module, values)
+            for module, values in now.items():
+                if not _holds(module, values):
+                    _restore(module, values)
             for saved, real in buffers:
                 saved.table[saved.name] = real
 
@@ -106,12 +111,16 @@ def _copy(attributes: dict[str, Any]) -> dict[str, Any]:
     return copied
 
 
+def _holds(module: nn.Module, values: dict[str, Any]) -> bool:
+    attributes = module.__dict__
+    return len(attributes) == len(values) and all(map(is_, attributes.values(), values.values()))
+
+
 def _restore(module: nn.Module, values: dict[str, Any]) -> None:
     attributes = vars(module)
-    if len(attributes) != len(values) or not all(map(is_, attributes.values(), values.values())):
-        attributes.update(values)
-        for name in attributes.keys() - values.keys():
-            del attributes[name]
+    attributes.update(values)
+    for name in attributes.keys() - values.keys():
+        del attributes[name]
 
 
 class _Thread(threading.local):
@@ -138,13 +147,10 @@ def experts_in(layer: nn.Module) -> Iterator[nn.Module]:
     """
     for parent in layer.modules():
         children = list(parent.children())
-        if (
-            isinstance(parent, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-            or len(children) > 2 * _MANY_SIBLINGS
-        ):
-            for child in children if len(children) >= _MANY_SIBLINGS else ():
-                if next(child.buffers(), None) is None and not _torch.is_scripted(child):
-                    yield child
+        # A module with a forward of its own usually calls all its children, unless they are very many.
+        is_container = isinstance(parent, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+        if len(children) >= (_MANY_IN_A_CONTAINER if is_container else _MANY_CHILDREN):
+            yield from (c for c in children if next(c.buffers(), None) is None and not _torch.is_scripted(c))
 
 
 def _announces_its_calls(module: nn.Module) -> bool:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from pipehelper import _torch
 from pipehelper.placement.devices import CPU
-from pipehelper.runtime.context import LayerCall, LayerHook, Observations, Proceed, current
+from pipehelper.runtime.context import LayerCall, LayerHook, Observations, Proceed, thread
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.generators import GeneratorLock, next_seed
 from pipehelper.runtime.layers.replay_log import ReplayLog
@@ -43,6 +43,7 @@ class RNGPolicy:
             generators without a lock, so a backward turn that replays them must then hold them all.
         checkpoints: Whether the model is known to have such checkpoints.
         recomputes: Whether we recompute some of its layers.
+        is_idle: Whether every segment is known to draw nothing, and none is expected to be replayed.
         callers_seed: The CPU generator's seed outside of all segments.
     """
 
@@ -52,6 +53,7 @@ class RNGPolicy:
     contended: bool = False
     checkpoints: bool = False
     recomputes: bool = False
+    is_idle: bool = False
     callers_seed: int = field(default_factory=torch.initial_seed)
 
 
@@ -62,6 +64,7 @@ class ChunkRNG(LayerHook):
         self._seed, self._policy, self._seen = seed, policy, observations
         # A checkpoint saves the generators, so its replay needs them all to have been ours.
         self._takes_all = policy.watches_all or (policy.checkpoints and policy.contended)
+        self.only_in_checkpoints = policy.is_idle
         self._name: Hashable = None  # of the segment that is running
         self._seeded: _Seeded | None = None
         self._private: dict[torch.device, torch.Generator] = {}
@@ -120,7 +123,7 @@ class ChunkRNG(LayerHook):
 
     def _private_generator(self, device: torch.device, is_logged: bool) -> torch.Generator | None:
         """It gives the numbers that the default generator will give, once the segment is known to draw."""
-        seen, context = self._seen, current()
+        seen, context = self._seen, thread.context
         seen.late_draws[self._name] = seen.late_draws.get(self._name, _NOWHERE) | {device}
         seen.drew = True
         if (seed := torch.initial_seed()) != self._policy.callers_seed and not generators.is_our_seed(seed):
@@ -138,8 +141,6 @@ class ChunkRNG(LayerHook):
     def _begin(self, name: Hashable, seed: int, call: LayerCall | None = None) -> None:
         policy, self._name = self._policy, name
         known = policy.draws.get(name)
-        if known == _NOWHERE and not (self._takes_all or policy.recomputes):
-            return
         catches_late_draws = policy.checkpoints or policy.recomputes or self._seen.checkpoints
         if self._takes_all or (known is None and not catches_late_draws):
             devices = policy.devices
@@ -206,6 +207,6 @@ class _Seeded:
 
 
 def _generator_for(device: torch.device) -> torch.Generator | None:
-    context = current()
-    hooks = () if context is None else context.hooks
+    context = thread.context
+    hooks = () if context is None else context.all_hooks().members
     return next((hook.generator_for(device) for hook in hooks if isinstance(hook, ChunkRNG)), None)

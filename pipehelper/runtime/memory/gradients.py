@@ -158,16 +158,13 @@ class _Thread(threading.local):
     store: WeightGradStore | None = None
 
 
-_thread = _Thread()
-
-
-def set_current_store(store: WeightGradStore | None) -> None:
-    _thread.store = store
+backward_thread = _Thread()
+"""Its `store` is that of the backward turn which this thread holds."""
 
 
 def current_store() -> WeightGradStore | None:
     """The store of this thread's turn, unless the backward pass at hand must leave `.grad` alone."""
-    store = _thread.store
+    store = backward_thread.store
     return store if store is not None and _torch.backward_fills_every_grad() else None
 
 

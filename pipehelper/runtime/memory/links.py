@@ -11,8 +11,8 @@ between them. The backward of each is the other.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -41,8 +41,17 @@ class Link:
         if self._outgoing is not None:
             ready = ready or torch.accelerator.current_stream(self.source.index).record_event()
             self._outgoing.wait_event(ready)
-        with _current(self._streams), _counting_versions():
-            copies = [self._copy(tensor) for tensor in tensors]
+        # Not `with stream:`, which keeps the state to restore on an object that our threads share.
+        index = torch.accelerator.current_device_index()
+        before = [torch.accelerator.current_stream(stream.device_index) for stream in self._streams]
+        try:
+            for stream in self._streams:
+                torch.accelerator.set_stream(stream)
+            copies = self._copy_all(tensors)
+        finally:
+            for stream in before:
+                torch.accelerator.set_stream(stream)
+            torch.accelerator.set_device_index(index)
         if self._outgoing is not None:
             _keep_for(self._outgoing, tensors)
         return copies, self._streams[-1].record_event()
@@ -68,6 +77,13 @@ class Link:
             copies, arrival = self.start([pattern.to(self.source)], None)
             self.finish(copies, arrival)
             return torch.equal(copies[0].cpu(), pattern)
+
+    def _copy_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if not torch.is_inference_mode_enabled():
+            return list(map(self._copy, tensors))
+        # Only ordinary tensors count their versions, which is how we see that a layer wrote to a copy.
+        with torch.inference_mode(False), torch.no_grad():
+            return list(map(self._copy, tensors))
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if self._outgoing is None:
@@ -140,7 +156,7 @@ class Transfer:
         if _torch.in_transform() or _torch.in_forward_mode():
             _refuse_transformed(link, tensors)
         self._state = _TransferState(links, link, tensors, ready)
-        self._token = _Send.apply(self._state, *tensors) if any(self._state.differentiable) else None
+        self._token = _send(self._state, *tensors) if any(self._state.differentiable) else None
 
     def arrive(self) -> None:
         """Make the target wait for the copies now, ahead of `receive`."""
@@ -149,7 +165,7 @@ class Transfer:
     def receive(self) -> Sequence[Tensor]:
         self._state.arrive()
         token, self._token = self._token, None
-        return self._state.unpack() if token is None else _Receive.apply(self._state, token)
+        return self._state.unpack() if token is None else _receive(self._state, token)
 
     def await_gradients(self) -> None:
         """In the backward pass: make the source wait for the gradients now, as it would a moment later."""
@@ -225,6 +241,9 @@ class _Receive(torch.autograd.Function):
         return None, None
 
 
+_send, _receive = _torch.bare_apply(_Send), _torch.bare_apply(_Receive)
+
+
 def at_home(devices: Iterable[torch.device]) -> AbstractContextManager[object]:
     """Make one of `devices` current, or recording an event would open a context on an unused GPU."""
     index = next((device.index for device in devices if device.type != "cpu"), None)
@@ -262,28 +281,3 @@ def _keep_for(stream: torch.Stream, tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if tensor.layout is torch.strided:
             tensor.record_stream(stream)
-
-
-@contextmanager
-def _current(streams: Sequence[torch.Stream]) -> Iterator[None]:
-    # Not `with stream:`, which keeps the state to restore on an object that our threads share.
-    index = torch.accelerator.current_device_index()
-    before = [torch.accelerator.current_stream(stream.device_index) for stream in streams]
-    try:
-        for stream in streams:
-            torch.accelerator.set_stream(stream)
-        yield
-    finally:
-        for stream in before:
-            torch.accelerator.set_stream(stream)
-        torch.accelerator.set_device_index(index)
-
-
-@contextmanager
-def _counting_versions() -> Iterator[None]:
-    """Make ordinary tensors even in inference mode: only they show that a layer wrote to them."""
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    else:
-        yield

@@ -158,8 +158,7 @@ class FactsCache:
     def _still_holds(self, kind: Hashable, known: Known) -> bool:
         if known.snapshot is None:
             return True
-        known.snapshot.accept_writes()
-        changes = known.snapshot.differences()
+        changes = known.snapshot.changes_between_calls()
         self._changed = [
             name
             for name, is_number in changes

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipehelper import _torch
 from pipehelper.loss.tracing import CLASSIFICATION_LOSSES, denominator, ignored_by
-from pipehelper.runtime.context import LayerHook, current
+from pipehelper.runtime.context import LayerHook, thread
 
 
 class WatchLosses(LayerHook):
@@ -17,7 +17,11 @@ class WatchLosses(LayerHook):
         self._counts = counts
 
     def after_function(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        if function not in CLASSIFICATION_LOSSES or (context := current()) is None or _torch.in_backward():
+        if (
+            function not in CLASSIFICATION_LOSSES
+            or (context := thread.context) is None
+            or _torch.in_backward()
+        ):
             return
         context.note_device_mode_needed()  # or a loss inside a layer would not be seen again
         context.observations.ignored.add(ignored_by(kwargs))

@@ -16,7 +16,7 @@ from torch import Tensor
 from pipehelper import _torch
 from pipehelper.batch.tree import Path, named_leaves, tensors
 from pipehelper.loss.tracing import LossInfo, LossTracer
-from pipehelper.runtime.context import LayerCall, LayerHook, current
+from pipehelper.runtime.context import LayerCall, LayerHook, thread
 from pipehelper.runtime.layers.device_mode import operands_of
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # their last argument is batch_first
@@ -56,7 +56,7 @@ class ProbeRecorder(LayerHook):
             self._saw_use(tensors((call.args, call.kwargs)), call.device)
 
     def after_function(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        if self._tracer is None or (context := current()) is None or _torch.in_backward():
+        if self._tracer is None or (context := thread.context) is None or _torch.in_backward():
             return
         context.in_checkpoint()  # one inside a layer shows nowhere else
         operands = operands_of(args, kwargs)

@@ -92,36 +92,45 @@ class Snapshot:
 
     def changes(self) -> list[str]:
         """The names of the attributes that were set, or written in place, since the snapshot."""
-        return [change.name for change in self.differences()]
-
-    def differences(self) -> list[Change]:
-        found = [] if self._holds_the_same() else [c for each in self._containers for c in each.changes()]
-        found += [Change(name) for name, items, length in self._large if len(items) != length]
+        names = [change.name for change in self._set_attributes()]
         for tensors, now, before, suffix in (
             (self._tensors, self._read_versions(), self._versions, ""),
             (self._parameters, self._read_trains(), self._trains, ".requires_grad"),
         ):
-            if now != before or _ABSENT in now:
-                found += [
-                    Change(name if new is _ABSENT else name + suffix)
-                    for (name, _), new, old in zip(tensors, now, before, strict=True)
-                    if new != old or new is _ABSENT
+            if now != before:
+                triples = zip(tensors, now, before, strict=True)
+                names += [
+                    name + suffix * (new is not _ABSENT) for (name, _), new, old in triples if new != old
                 ]
-        if self._freed_module is not None:
-            found.insert(0, Change(self._freed_module))
+        return list(dict.fromkeys(names))
+
+    def changes_between_calls(self) -> list[Change]:
+        """The attributes that were set. Writes to tensors, as by an optimizer, are accepted."""
+        self.accept_writes()
+        found = self._set_attributes()
+        # A tensor that has been freed was replaced, even if the new one happens to have its id.
+        for tensors, values in ((self._tensors, self._versions), (self._parameters, self._trains)):
+            if _ABSENT in values:
+                found += [Change(name) for (name, _), x in zip(tensors, values, strict=True) if x is _ABSENT]
         return list(dict.fromkeys(found))
+
+    def _set_attributes(self) -> list[Change]:
+        found = [] if self._freed_module is None else [Change(self._freed_module)]
+        if not self._holds_the_same():
+            found += [change for container in self._containers for change in container.changes()]
+        return found + [Change(name) for name, items, length in self._large if len(items) != length]
 
     def _holds_the_same(self) -> bool:
         """A quick test for the usual case, with no loop in Python."""
-        views, lengths, ids = self._flat
+        live, lengths, filled, ids = self._flat
         with suppress(RuntimeError):  # another thread is adding to a dict, which is a change
-            return list(map(len, views)) == lengths and list(map(id, chain.from_iterable(views))) == ids
+            return list(map(len, live)) == lengths and list(map(id, chain.from_iterable(filled))) == ids
         return False
 
     def _index(self) -> None:
-        views = [_values(each.live) for each in self._containers]
-        ids = [each.ids for each in self._containers]
-        self._flat = views, list(map(len, ids)), list(chain.from_iterable(ids))
+        live, ids = [each.live for each in self._containers], [each.ids for each in self._containers]
+        filled = [_values(each.live) for each in self._containers if each.ids]
+        self._flat = live, list(map(len, ids)), filled, list(chain.from_iterable(ids))
 
     def _read_versions(self) -> list[Any]:
         return [_ABSENT if (tensor := ref()) is None else _torch.version(tensor) for _, ref in self._tensors]

@@ -30,8 +30,12 @@ class Scheduler:
 
     def serial(self, placement: tuple[int, ...], chunks: int, forward: bool, backward: bool) -> Schedule:
         """One chunk at a time."""
-        kinds, whole = [F] * forward + [B] * backward, schedules.build("sequential", placement, chunks)
-        orders = tuple(tuple(turn for turn in order if turn.kind in kinds) for order in whole.orders)
+        whole = schedules.build("sequential", placement, chunks)
+        if forward and backward:
+            return whole
+        orders = tuple(
+            tuple(turn for turn in order if turn.kind is (F if forward else B)) for order in whole.orders
+        )
         return Schedule(placement, chunks, orders)
 
     def training(self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]) -> Schedule:
