@@ -25,7 +25,6 @@ _CLASSES = {
     "layer": "runtime.context.Layer",
     "batch norm": "runtime.layers.batch_norm.BatchNormForward",
     "embedding": "runtime.layers.embedding.EmbeddingForward",
-    "expert": "runtime.layers.replay_state.ExpertForward",
     "linear": "runtime.layers.linear.LinearForward",
     "instrumentation": "runtime.instrument.instrumentation.Instrumentation",
     "wrapper": "runtime.instrument.wrappers.ModuleWrapper",
@@ -55,22 +54,22 @@ class Stored:
     def __reduce__(self) -> Any:
         if (name := _name_of(type(self))) is None:  # a user's subclass
             return super().__reduce__()
-        return restore, (_VERSION, name, self._fields())
+        # The fields come last, since they may lead back to this object.
+        return restore, (_VERSION, name), (_VERSION, self._fields())
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        self._load(_upgrade(1, _name_of(type(self)), fields))
+    def __setstate__(self, state: tuple[int, dict[str, Any]] | dict[str, Any]) -> None:
+        version, fields = (1, state) if isinstance(state, dict) else state
+        self._load(_upgrade(version, _name_of(type(self)), fields))
 
 
-def restore(version: int, name: str, fields: dict[str, Any]) -> Any:
-    """Rebuild an object that any release has stored."""
+def restore(version: int, name: str) -> Any:
+    """An empty object of the class that any release has stored under `name`. Its fields follow."""
     if version > _VERSION:
         raise ValueError(
             f"This was pickled by a newer pipehelper, in version {version} of its format, and this one reads "
             f"up to version {_VERSION}. Upgrade pipehelper."
         )
-    restored = object.__new__(_class(name))
-    restored._load(_upgrade(version, name, fields))
-    return restored
+    return object.__new__(_class(name))
 
 
 def _upgrade(version: int, name: str | None, fields: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +82,7 @@ def _upgrade(version: int, name: str | None, fields: dict[str, Any]) -> dict[str
         layer = None
         if "stages" in fields:
             keys = ("name", "device", "stages", "opens", "recomputed", "has_uncast_weights")
-            layer = restore(2, "layer", {key: fields[key] for key in keys})
+            layer = _class("layer")(**{key: fields[key] for key in keys})
         kept = {key: fields[key] for key in ("_module", "replaced", "device", "weights_on")}
         return {**kept, "instrumentation": fields["wiring"], "layer": layer}
     return fields

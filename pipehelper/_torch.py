@@ -7,7 +7,7 @@ import logging
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from types import CodeType
@@ -102,11 +102,6 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def runs_code_before_forward(module: nn.Module) -> bool:
-    """Whether calling the module starts in a pre-hook or in compiled code."""
-    return bool(module._forward_pre_hooks) or module._compiled_call_impl is not None
-
-
 # Compiling
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
@@ -166,6 +161,9 @@ def modes_pushed(function_modes: list[Any], dispatch_modes: list[Any]) -> Iterat
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
 
 def is_profiling() -> bool:
@@ -232,9 +230,21 @@ def checkpoints() -> Checkpoints:
         elif code.co_filename == torch.utils.checkpoint.__file__:
             if _is_replay(code):
                 return Checkpoints(found, frame.f_locals["frame"])
-            if "gen" in code.co_varnames and (generator := frame.f_locals.get("gen")) is not None:
+            generator = frame.f_locals.get("gen") if "gen" in code.co_varnames else None
+            if generator is not None and generator.gi_suspended:  # or else its function is not running
                 found.append(generator.gi_frame.f_locals["new_frame"])
     return Checkpoints(found, None)
+
+
+def may_replay(checkpoint: object) -> bool:
+    """Whether one of `checkpoints().open` can run code again. Most autograd functions are only kernels."""
+    if (function := getattr(checkpoint, "_forward_cls", None)) is None:
+        return True
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
+    return code is None or not _NAMES_OF_A_REPLAY.isdisjoint(code.co_names)
+
+
+_NAMES_OF_A_REPLAY = frozenset({"enable_grad", "set_grad_enabled", "fork_rng", "set_rng_state", "backward"})
 
 
 def clear_frames(error: BaseException) -> None:
@@ -245,13 +255,16 @@ def clear_frames(error: BaseException) -> None:
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in seen:
-        for frame, _ in traceback.walk_tb(cause.__traceback__):
+        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+        # A frame that was just returning is missing from the traceback, but its callee still refers to it.
+        for frame in dict.fromkeys([*frames, *(each.f_back for each in frames if each.f_back)]):
             if _is_replay(frame.f_code) and (checkpoint := frame.f_locals.get("frame")) is not None:
                 for cell in checkpoint.recompute_fn.__closure__:
                     cell.cell_contents = None
                 vars(checkpoint).clear()
-                frame.f_locals.clear()  # reading the locals has made a copy of them
-        traceback.clear_frames(cause.__traceback__)
+            with suppress(RuntimeError):  # the frame is still running
+                frame.clear()
+                len(frame.f_locals)  # before Python 3.13 this is a copy, which reading brings up to date
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
 

@@ -81,7 +81,7 @@ def assert_same_gradients(model, reference, **tolerances):
 
 
 def assert_trains_like_unsplit(model, devices, batch, compute_loss, *, steps=2, weight=None, **options):
-    """Compare loss and gradients with the whole batch's. The first step scouts, and the second does not."""
+    """Compare loss and gradients with the whole batch's. The first step probes, and the second does not."""
     reference = copy.deepcopy(model)
     expected = compute_loss(reference, copy.deepcopy(batch))
     expected.backward()

@@ -4,6 +4,7 @@ Each holds a run of `build()` after one step of `train`, with a batch size that 
 """
 
 import copy
+import io
 import pickle
 from pathlib import Path
 
@@ -61,3 +62,48 @@ def test_a_pickled_plan_opens():
     assert str(stored) == str(
         Pipeline(build()[0], ["cpu", "cpu"], chunks=2, balance=[2, 1], recompute=True).plan
     )
+
+
+def test_a_model_pickled_in_version_2_opens():
+    model, (reference, _) = torch.load(STORED / "model-2.pt", weights_only=False), train(*build())
+    for each in (model, reference):
+        loss(each, IDS).backward()
+    assert_same_gradients(model, reference)
+    assert pickle.loads((STORED / "plan-2.pickle").read_bytes()) == pickle.loads(
+        (STORED / "plan-1.pickle").read_bytes()
+    )
+
+
+def test_a_new_pickle_names_one_function_of_ours():
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    named, pipe = set(), Pipeline(build()[0], ["cpu", "cpu"], recompute=True)
+    Recording(io.BytesIO(pickle.dumps((pipe.model, pipe.plan)))).load()
+    assert {pair for pair in named if pair[0].startswith("pipehelper")} == {
+        ("pipehelper._pickling", "restore")
+    }
+
+
+def test_a_pickle_of_a_later_version_says_to_upgrade(monkeypatch):
+    plan = Pipeline(build()[0], ["cpu", "cpu"]).plan
+    with monkeypatch.context() as patch:
+        patch.setattr("pipehelper._pickling._VERSION", 1000)
+        stored = pickle.dumps(plan)
+    with pytest.raises(ValueError, match="Upgrade pipehelper"):
+        pickle.loads(stored)
+
+
+def test_a_stored_model_opens_before_anything_else_is_imported(run_python):
+    run_python(
+        f"import torch; torch.load({str(STORED / 'model-1.pt')!r}, weights_only=False)(torch.arange(4))"
+    )
+
+
+def test_layers_that_are_traced_graphs_can_be_pickled():
+    model = nn.Sequential(*(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 3))) for _ in range(2)))
+    Pipeline(model, ["cpu", "cpu"], layers=model)
+    x = torch.randn(2, 3)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), model(x))

@@ -20,6 +20,7 @@ from pipehelper.runtime.context import ChunkContext
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.instrument.direct import run_directly
 from pipehelper.runtime.layers.generators import States
+from pipehelper.runtime.memory.gradients import accumulators_pinned
 
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 _NOISE = 1e-3  # a gradient this far below the largest is judged by that size: some are zero but for rounding
@@ -110,9 +111,9 @@ class _Trial:
     ) -> tuple[float, list[float], dict[str, Tensor], bool]:
         """The loss, the chunks' shares in it, the gradients, and whether random numbers were drawn."""
         self._engine.facts.forget_all_but_state()  # so that this step is learnt from what it does now
-        with self._undone() as generators:
+        with self._undone() as generators, accumulators_pinned(self._engine.model.parameters()):
             result, shares = training.run(self._engine, _copy_of(pieces), self._loss, weight)
-            return float(result.loss), shares, _take_gradients(self._engine.model), generators.have_moved()
+            return float(result.loss), shares, _take_gradients(self._engine.model), bool(generators.moved())
 
     def plain(self, parts: Sequence[tuple[Any, float]]) -> tuple[float, dict[str, Tensor]]:
         engine, total = self._engine, 0.0

@@ -146,7 +146,7 @@ class Chunk:
             batch, self.inputs = admit(
                 self.batch, run.step.links, run.device_for, run.ready, run.outlives_call
             )
-            recorder = ProbeRecorder(batch, self.rows) if run.is_probe else None
+            recorder = ProbeRecorder(batch, self.rows, run.traces_code) if run.is_probe else None
             context.set_hooks(run.hooks_for(self.index, self.observations, recorder))
             with context.entered(forward=True), auto_device(run.watches_functions):
                 self.output, loss = call(self.index, batch)

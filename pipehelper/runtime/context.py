@@ -43,6 +43,10 @@ class Layer(Stored):
     recomputed: bool = False
     has_uncast_weights: bool = False
 
+    @property
+    def is_outer(self) -> bool:
+        return not self.stages
+
 
 @dataclass(frozen=True)
 class StepConfig:
@@ -84,9 +88,11 @@ class Observations:
         draws: For each RNG segment that it watched, the devices whose default generators were used.
         late_draws: The same for segments that were not expected to draw, and were given private generators.
         drew: Whether it used its seed.
+        drew_in_backward: Whether its backward pass drew too, other than in a replay.
         checkpoints: Whether it entered a checkpoint of the model's own.
         reentrant: Whether one of those may run a backward pass of its own.
         needs_device_mode: For each layer that it watched, whether that met another device's tensor.
+        device_error: Whether a layer that it did not watch met one, and raised.
         changed: The names of the model's attributes that it saw change, in order.
         ignored: The indexes that its classification losses ignored.
         denominators: What each of those that takes a mean divides by, if it was asked to count.
@@ -97,9 +103,11 @@ class Observations:
     draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
     late_draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
     drew: bool = False
+    drew_in_backward: bool = False
     checkpoints: bool = False
     reentrant: bool = False
     needs_device_mode: dict[str, bool] = field(default_factory=dict)
+    device_error: bool = False
     changed: dict[str, None] = field(default_factory=dict)
     ignored: set[int] = field(default_factory=set)
     denominators: list[Tensor] = field(default_factory=list)
@@ -311,10 +319,14 @@ class ChunkContext:
             self.observations.needs_device_mode[self.layer.name] = True
 
     def in_checkpoint(self) -> bool:
-        """Whether this is inside one of the model's own checkpoints or its replay, which is then noted.
+        """Whether this is inside one of the model's own checkpoints or its replay.
 
         Any custom autograd function looks like a reentrant checkpoint.
         """
+        return _torch.autograd_scope() != self._outside_checkpoints
+
+    def notice_checkpoint(self) -> bool:
+        """`in_checkpoint`, and if so, note that the chunk's backward pass must be ready for a replay."""
         if (scope := _torch.autograd_scope()) == self._outside_checkpoints:
             return False
         if not _torch.in_backward():

@@ -83,7 +83,7 @@ def _backward(step: Step, parameters: Sequence[Tensor], seeds: Seeds) -> list[Te
     retain_graph = _torch.backward_retains_graph()
     # Autograd calls the hooks once this node returns, and they see the whole gradient, as without chunks.
     hooked = [parameter for parameter in parameters if _torch.has_hooks(parameter)]
-    with step.closed_on_failure(), _torch.hooks_suspended(hooked):
+    with step.closed_on_failure(), step.experts_rewound(), _torch.hooks_suspended(hooked):
         if _torch.backward_fills_every_grad():
             found = _accumulate(step, parameters, hooked, seeds, retain_graph)
         else:

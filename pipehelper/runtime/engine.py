@@ -19,7 +19,7 @@ from pipehelper.runtime.instrument.install import Installation
 from pipehelper.runtime.interrupts import restoring_thread_state
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.memory.links import Links, at_home
-from pipehelper.runtime.probe.facts import FactsCache
+from pipehelper.runtime.probe.cache import FactsCache
 from pipehelper.runtime.probe.warn_once import WarnOnce
 from pipehelper.runtime.timing.scheduler import Scheduler
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -22,7 +21,7 @@ def restoring_thread_state(function: Callable[[], T], devices: Iterable[torch.de
     before the block has begun. With grad mode left off, later steps would silently train nothing.
     """
     grad, multithreading = torch.is_grad_enabled(), _torch.is_multithreading_enabled()
-    modes, context = _torch.function_mode_depth(), thread.context
+    modes, hooks, context = _torch.function_mode_depth(), _torch.saved_tensor_hooks(), thread.context
     streams = [
         torch.accelerator.current_stream(device.index) for device in set(devices) if device.type != "cpu"
     ]
@@ -31,11 +30,13 @@ def restoring_thread_state(function: Callable[[], T], devices: Iterable[torch.de
         return function()
     except KeyboardInterrupt as interrupt:
         # Freeing the frames ends the blocks that were left open, which must not happen after the restore.
-        traceback.clear_frames(interrupt.__traceback__)
+        _torch.clear_frames(interrupt)
         torch.set_grad_enabled(grad)
         torch.autograd.set_multithreading_enabled(multithreading)
         while _torch.function_mode_depth() > modes:
             _torch.pop_function_mode()
+        while _torch.saved_tensor_hooks() not in (hooks, None):
+            _torch.pop_saved_tensor_hooks()
         for stream in streams:
             torch.accelerator.set_stream(stream)
         if index is not None:

@@ -38,9 +38,9 @@ def call_layer(
         stage = context.next_stage(layer)
         device = context.device if stage is None else context.config.devices[stage]
     call = LayerCall(context, layer, module, forward, compiled, args, kwargs, stage, device, is_replay)
-    hooks = context.all_hooks() if is_replay or context.in_checkpoint() else context.hooks
+    hooks = context.all_hooks() if is_replay or context.notice_checkpoint() else context.hooks
 
-    if not layer.stages:  # an outer module gets its arguments as they are, so the device mode stays on for it
+    if layer.is_outer:  # an outer module gets its arguments as they are, so the device mode stays on for it
         with auto_device(False):
             _enter(call, hooks, moves=False)
         return hooks.run_layer(call)

@@ -20,6 +20,7 @@ from pipehelper.runtime.layers.device_mode import DeviceModeInLayers
 from pipehelper.runtime.layers.generators import chunk_seed
 from pipehelper.runtime.layers.recompute import Recompute
 from pipehelper.runtime.layers.rng import ChunkRNG, RNGPolicy
+from pipehelper.runtime.memory.clones import InputClones
 from pipehelper.runtime.memory.gradients import Gradients
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.losses import WatchLosses
@@ -38,12 +39,15 @@ class RunConfig:
         thread_state: The caller's, for the workers to take on.
         ready: Where each device's queue stood when the step began.
         gradients: The step's buffers.
+        clones: The step's copies of the inputs of recomputed layers.
         seed: The step's seed.
         has_loss: Whether the chunks return a mean loss, whose backward pass is part of the same call.
         route: The turns.
         facts: What is known about the model.
         rng: How to use the generators.
         detector: The model's attributes, if the chunks should look for changes.
+        skipped: The modules whose children a `ReplayState` may leave out.
+        traces_code: Whether the probe should find out which functions run.
         retains_graph: Whether another backward pass may follow this one.
     """
 
@@ -52,12 +56,15 @@ class RunConfig:
     thread_state: ThreadState
     ready: Mapping[torch.device, torch.Event]
     gradients: Gradients
+    clones: InputClones
     seed: int
     has_loss: bool
     route: Route
     facts: ModelFacts
     rng: RNGPolicy
     detector: MutationDetector | None
+    skipped: frozenset[int]
+    traces_code: bool
     retains_graph: bool
 
     @property
@@ -78,7 +85,6 @@ class RunConfig:
     def hooks_for(self, chunk: int, seen: Observations, recorder: ProbeRecorder | None) -> list[LayerHook]:
         """What happens around each layer of a chunk, outermost first. What is left out costs nothing."""
         facts = self.facts
-        lazily = not (self.is_probe or facts.writes_attributes)
         hooks: list[LayerHook] = []
         if self.detector is not None:
             hooks.append(DetectMutations(self.detector, seen))
@@ -86,9 +92,9 @@ class RunConfig:
             hooks.append(recorder)
         if self.watches_functions:
             hooks.append(WatchLosses(counts=self.is_probe or facts.probe.loss.targets_computed))
-        hooks.append(OwnCheckpoints(lazily))
+        hooks.append(OwnCheckpoints(self.skipped))
         if self.plan.recomputed:
-            hooks.append(Recompute(lazily))
+            hooks.append(Recompute(self.clones, self.skipped))
         hooks.append(ChunkRNG(chunk_seed(self.seed, chunk), self.rng, seen))
         if self.watches_functions:
             hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode, self.is_probe))

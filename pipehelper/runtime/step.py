@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 from pipehelper import _torch, schedules
 from pipehelper.batch import Cut
 from pipehelper.batch.shapes import varying_dims
-from pipehelper.placement.devices import CPU
 from pipehelper.runtime.chunk import Call, Chunk, Seeds
 from pipehelper.runtime.context import StepConfig
 from pipehelper.runtime.engine import Engine
@@ -24,9 +23,11 @@ from pipehelper.runtime.executor.timer import TurnTimer, TurnTiming
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.batch_norm import update_running_statistics
 from pipehelper.runtime.layers.linear import worth_fusing
-from pipehelper.runtime.layers.rng import RNGPolicy
+from pipehelper.runtime.layers.replay_state import ReplayState
+from pipehelper.runtime.memory.clones import InputClones
 from pipehelper.runtime.memory.gradients import Gradients, accumulated_by_worker
 from pipehelper.runtime.memory.parameters import ParameterStore
+from pipehelper.runtime.probe.draws import GeneratorWatch, MissedDraws, rng_policy
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.learner import Learner
 from pipehelper.runtime.run_config import RunConfig
@@ -53,7 +54,7 @@ class Step:
 
         self._kind = kind, engine.model.training, state.grad
         layers = instrumentation.layers()
-        self._segments = 1 + 2 * len(layers)  # the start, and each layer with the code after it
+        self._layer_count = len(layers)
         self.learner = Learner(
             engine.facts, engine.warnings, engine.model, plan, layers, self._kind, varying_dims(pieces.chunks)
         )
@@ -77,6 +78,8 @@ class Step:
             engine.scheduler.wants_timings(self._kind, has_loss and fuses) or _torch.is_profiling()
         )
         self._timings: list[TurnTiming] = []
+        self._clones = InputClones()
+        self._experts: list[ReplayState] = []
         self._probe: Chunk | None = None
 
     @property
@@ -90,6 +93,8 @@ class Step:
         self._execute(run, {_PROBE_TURN: partial(chunk.forward, run, 0, self._call, None)}, ())
         assert chunk.report is not None
         self.learner.after_probe(chunk.report, chunk.observations)
+        if (name := self.engine.instrumentation.moved_layer()) is not None:
+            self.engine.warnings.moved_layer(name)
 
     def run(
         self,
@@ -113,7 +118,10 @@ class Step:
         if on_worker_done is not None:
             jobs |= {turn: partial(self._finish, on_worker_done, w, turn) for w, turn in last_turns.items()}
 
-        before = generators.States(engine.instrumentation.generators)
+        was_watched = self._probe is not None or self.facts.missed_draws
+        watch, missed = GeneratorWatch(run.rng, was_watched), MissedDraws()
+        if forward and run.outlives_call and run.skipped:
+            self._experts = [ReplayState(m) for m in engine.model.modules() if id(m) in run.skipped]
         try:
             if backward:
                 self.gradients.adopt((w, home) for w, home in self._fused.items() if home is not None)
@@ -123,29 +131,22 @@ class Step:
             self._config.parameters.clear()
             self.gradients.flush_to_grad()
             engine.links.fence()
-            replays = self.facts.checkpoints or any(chunk.observations.checkpoints for chunk in chunks)
             if not engine.pool.is_stuck:  # a stuck thread might hold a generator for ever
-                moved = before.have_moved()
-                if backward and replays:  # checkpoints on several threads restore each other's states
-                    before.restore()
+                missed = watch.finish([chunk.observations for chunk in chunks], backward)
 
-        overlapped = self._config.is_cut and not serial
         if self._is_timed:
             timings, self._timings = self._timings, []
-            engine.scheduler.take_timings(self._kind if overlapped else None, timings)
+            engine.scheduler.take_timings(self._kind if self._config.is_cut and not serial else None, timings)
         if forward:
-            # A checkpoint restores the seeds that a watched chunk had, and that change is no draw.
-            was_watched = self._probe is not None or self.facts.missed_draws
-            missed_draws = moved and not (was_watched and backward and replays)
-            recomputes_unseeded = bool(engine.plan.recomputed) and CPU in self._config.devices
-            if (
-                missed_draws
-                and not was_watched
-                and self.thread_state.grad
-                and (replays or recomputes_unseeded)
-            ):
-                engine.warnings.unrepeatable_draw()
-            self._conclude(chunks, missed_draws)
+            self._conclude(chunks, missed)
+
+    @contextmanager
+    def experts_rewound(self) -> Iterator[None]:
+        """For a later backward pass. The user may have changed what the layers' own records leave out."""
+        with ExitStack() as stack:
+            for state in self._experts:
+                stack.enter_context(state.rewound())
+            yield
 
     def send_gradients_upstream(self) -> None:
         """Carry on into whatever computed the batch, once for all chunks."""
@@ -158,7 +159,7 @@ class Step:
         """Free all that the step holds. Its parts refer to each other, so it would wait for the collector."""
         for chunk in self.chunks:
             chunk.close()
-        self.chunks = []
+        self.chunks, self._experts = [], []
         self._config.parameters.clear()
 
     @contextmanager
@@ -166,7 +167,8 @@ class Step:
         try:
             yield
         except BaseException as error:
-            self.engine.facts.note_failure(chunk.observations for chunk in self.chunks)
+            if any(chunk.observations.device_error for chunk in self.chunks):
+                self.engine.facts.note_device_error()
             self.close()
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
             raise
@@ -203,28 +205,26 @@ class Step:
             self.thread_state,
             self._ready,
             self.gradients,
+            self._clones,
             self._seed,
             self._has_loss,
             Route(executor, timer, workers, self._config.devices, path, backward, splits),
             self.facts,
-            self._rng_policy(is_probe=path is None),
+            rng_policy(
+                plan, self.facts, self._layer_count, self.thread_state.grad, self._any_compiled, path is None
+            ),
             self.learner.detector,
+            self._skipped(),
+            self.learner.traces_code,
             retain_graph,
         )
 
-    def _rng_policy(self, is_probe: bool) -> RNGPolicy:
-        facts, grad = self.facts, self.thread_state.grad
-        recomputes, checkpoints = grad and bool(self.engine.plan.recomputed), grad and facts.checkpoints
-        draws = facts.missed_draws or any(facts.draws.values())
-        return RNGPolicy(
-            self.engine.instrumentation.generators,
-            facts.draws,
-            watches_all=is_probe or facts.missed_draws,
-            contended=grad and (draws or (recomputes and (self._config.moves or self._any_compiled))),
-            checkpoints=checkpoints,
-            recomputes=recomputes,
-            is_idle=not (draws or checkpoints or recomputes or len(facts.draws) < self._segments),
-        )
+    def _skipped(self) -> frozenset[int]:
+        """Experts need no record where the model writes no attribute, and we would notice if it did."""
+        is_watched = self._config.is_cut and not self.learner.is_serial
+        if not is_watched or self.facts.writes_attributes:
+            return frozenset()
+        return self.facts.expert_holders
 
     def _jobs(
         self, run: RunConfig, chunks: Sequence[Chunk], seeds: Seeds | None, forward: bool
@@ -271,13 +271,15 @@ class Step:
     def _describe_running(self) -> list[str]:
         return [chunk.whereabouts() for chunk in self.chunks if chunk.is_running]
 
-    def _conclude(self, chunks: Sequence[Chunk], missed_draws: bool) -> None:
-        if missed_draws or any(chunk.observations.drew for chunk in self.chunks):
+    def _conclude(self, chunks: Sequence[Chunk], missed: MissedDraws) -> None:
+        if missed.happened or any(chunk.observations.drew for chunk in self.chunks):
             generators.spend_seed()
         probe = self._probe.observations if self._probe in chunks and self._probe is not None else None
         others = [chunk.observations for chunk in chunks if chunk is not self._probe]
         try:
-            self.learner.conclude(probe, others, missed_draws)
+            self.learner.conclude(probe, others, missed.happened)
+            if missed.may_be_replayed:
+                self.engine.warnings.unrepeatable_draw()
         finally:  # a warning may have been turned into an error
             update_running_statistics(chunk.observations.moments for chunk in chunks)
 

@@ -14,7 +14,7 @@ from pipehelper import Pipeline
 from pipehelper.runtime.memory.parameters import ParameterStore
 from tests.support import gradients
 
-CHUNKS, STEPS = 4, 2  # the first step scouts
+CHUNKS, STEPS = 4, 2  # the first step probes
 TOLERANCE = 1e-3  # of a parameter's gradient, by norm
 FLOOR = 1e-6  # of the whole gradient: one that is zero in theory, like a key's bias, is all rounding
 

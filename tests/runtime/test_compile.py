@@ -1,4 +1,4 @@
-"""Compiled layers run inside the gates."""
+"""Compiled layers run inside the wrappers."""
 
 import copy
 import threading
@@ -85,7 +85,7 @@ def test_a_compiled_function_outside_the_layers(devices, backend):
     assert backend.calls
 
 
-def test_gates_work_while_another_thread_compiles(accelerators):
+def test_wrappers_work_while_another_thread_compiles(accelerators):
     pipe, ids, outputs = (
         Pipeline(support.LanguageModel(), accelerators, chunks=2),
         support.tokens()["ids"],

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from pipehelper import Pipeline, schedules
 from pipehelper.runtime.memory.gradients import Gradients
@@ -306,3 +307,38 @@ def test_weights_are_not_placed_over_a_faulty_link(virtual, accelerators):
     expected = model(x)
     with virtual.break_link(0, 2), pytest.warns(UserWarning, match="arrive corrupted"):
         torch.testing.assert_close(Pipeline(model.to(accelerators[0]), accelerators, chunks=2)(x), expected)
+
+
+class Checkpointing(torch.nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+@pytest.mark.parametrize("replays", ["none", "ours", "its own"])
+@pytest.mark.parametrize("differentiable", [False, True])
+def test_the_handler_of_an_out_of_memory_error_has_the_room(virtual, accelerators, differentiable, replays):
+    model, (x, _) = support.mlp(4), support.pairs(64)
+    model = Checkpointing(*model) if replays == "its own" else model
+    pipe = Pipeline(model, accelerators[:2], chunks=2, schedule="1f1b", recompute=replays == "ours")
+
+    def step():
+        if differentiable:
+            return pipe(x).square().mean().backward()
+        return pipe.forward_backward(x, lambda model, x: model(x).square().mean())
+
+    step()
+    model.zero_grad()
+    gc.collect()
+    idle = [torch.accelerator.memory_allocated(index) for index in range(2)]
+    for after in itertools.count(0, 2):
+        with no_collector():
+            try:
+                with virtual.fail_allocation(0, after=after):
+                    step()
+                break
+            except torch.OutOfMemoryError:
+                model.zero_grad()
+                assert [torch.accelerator.memory_allocated(index) for index in range(2)] == idle, after
+    assert after > 20

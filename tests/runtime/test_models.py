@@ -78,7 +78,7 @@ def by_forward(model, x):
     return x
 
 
-def glue_between(model, x):
+def mixes_between(model, x):
     start, total = x, torch.zeros_like(x)
     for layer in model.layers:
         x = layer(x)
@@ -154,7 +154,7 @@ FORWARDS = [
     (twice, Block),
     (many_times, Block),
     (by_forward, Block),
-    (glue_between, Block),
+    (mixes_between, Block),
     (weight_reused_outside, Block),
     (mask_changed_between_layers, Block),
     (input_reused_after_overwrite, Overwrites),

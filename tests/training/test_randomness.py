@@ -45,7 +45,7 @@ def test_a_seeded_step_repeats_exactly_whatever_the_timing(devices, schedule):
     pipes = [pipeline(shuffled(timing), devices[:2], chunks=3, schedule=schedule) for timing in range(2)]
     first = effects_of_steps(pipes[0], batches, noisy_loss)
     assert_identical(effects_of_steps(pipes[1], batches, noisy_loss), first)
-    # This time with no scout.
+    # This time with no probe.
     assert_identical(effects_of_steps(pipes[0], batches[:1], noisy_loss), first[:1])
     assert first[0].loss != first[1].loss
 

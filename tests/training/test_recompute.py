@@ -1,6 +1,8 @@
 """Recomputing, by the pipeline or by the model's own checkpoints, changes no gradient, buffer or draw."""
 
 import copy
+import itertools
+import threading
 import warnings
 from collections import Counter
 from functools import partial
@@ -381,3 +383,75 @@ def test_the_placed_model_may_be_called_without_the_pipeline(devices, how):
     # The same layer is recomputed in both, since only such a model's direct calls are seeded on the CPU.
     found = gradients_with(plain, True) if how == "ours" else gradients_with(own, [0])
     assert_close(found, gradients_with(plain, [0]))
+
+
+# What a replay costs
+
+
+class Experts(nn.Module):
+    """Of many experts it uses one, whose slope is an attribute."""
+
+    def __init__(self, count=16):
+        super().__init__()
+        pairs = (nn.ModuleList([nn.Linear(WIDTH, WIDTH), nn.LeakyReLU(0.1)]) for _ in range(count))
+        self.experts = nn.ModuleList(pairs)
+
+    def forward(self, x):
+        linear, activation = self.experts[3]
+        return activation(linear(x)).tanh()
+
+
+def test_idle_experts_cost_a_recomputed_layer_nothing():
+    def calls_on_workers(experts):
+        counter = itertools.count()
+        threading.setprofile(lambda *_: next(counter))
+        try:
+            model = nn.Sequential(Experts(experts), Experts(experts))
+            pipe = pipeline(model, ["cpu"], schedule="gpipe", recompute=True, layers=model)
+            pipe.forward_backward(pairs(), squared_error)
+            before = next(counter)
+            pipe.forward_backward(pairs(), squared_error)
+            return next(counter) - before
+        finally:
+            threading.setprofile(None)
+
+    assert calls_on_workers(200) < 1.05 * calls_on_workers(8)
+
+
+def test_an_expert_that_is_changed_before_the_callers_backward(devices):
+    model, x = nn.Sequential(Experts(), Experts()), pairs()[0]
+    reference, pipe = copy.deepcopy(model), pipeline(model, devices[:2], recompute=True, layers=model)
+    reference(x).sum().backward()
+    output = pipe(x)
+    for layer in model:
+        layer.experts[3][1].negative_slope = 0.9
+    output.sum().backward()
+    assert_close(gradients(model), gradients(reference))
+    assert model[0].experts[3][1].negative_slope == 0.9
+
+
+def test_a_narrow_view_of_a_wide_tensor_is_kept_at_its_own_size(virtual, accelerators):
+    class Adding(nn.Linear):
+        def forward(self, x, column):
+            return super().forward(x + column).tanh()
+
+    def run(model, x):
+        wide = x.unsqueeze(1).repeat(1, 16, 1)
+        for index, layer in enumerate(model.layers):
+            x = layer(x, wide[:, index])
+        return x
+
+    model, batch = Stack([Adding(WIDTH, WIDTH) for _ in range(16)], run), pairs(1024)
+    pipe = assert_trains_like_unsplit(model, accelerators[:1], batch, squared_error, chunks=1, recompute=True)
+    torch.accelerator.reset_peak_memory_stats(0)
+    pipe.forward_backward(batch, squared_error)
+    assert torch.accelerator.max_memory_allocated(0) < 5 * 16 * batch[0].nbytes
+
+
+def test_autograd_grad_through_the_models_own_checkpoints(devices):
+    found = []
+    for wrap in (lambda function, x: function(x), partial(checkpoint, use_reentrant=False)):
+        torch.manual_seed(0)
+        pipe = pipeline(across_stages(wrap), devices[:3])
+        found.append(torch.autograd.grad(squared_error(pipe, pairs()), list(pipe.model.parameters())))
+    assert_close(*found)

@@ -79,7 +79,7 @@ class Run:
     ("devices", "schedule"), [("cpu", "auto"), ("accelerators", "zb-v")], indirect=["devices"]
 )
 def test_a_resumed_run_replays_identical_losses(devices, schedule, tmp_path):
-    """The resumed run scouts and measures where the first no longer did, and that must not show."""
+    """The resumed run probes and measures where the first no longer did, and that must not show."""
     first, second = (Run(devices[:2], 0.2, seed, schedule=schedule, chunks=3) for seed in (1, 2))
     first.train(3)
     save_checkpoint(tmp_path / "run.pt", **first.parts)

@@ -161,17 +161,15 @@ class Executor:
 
     def _give_up(self, turns: Sequence[Turn]) -> None:
         self._progress += 1
+        self._over.update(turns)  # all of them first, or the job of a later one could be started
         for turn in turns:
             worker = self._placement[turn.stage]
             if (order := self._orders[worker]) and order[0] == turn:
-                order.popleft()
                 self._advance(worker)
-            else:
-                self._over.add(turn)
 
     def _advance(self, worker: int) -> None:
         order = self._orders[worker]
-        while self._over and order and order[0] in self._over:
+        while order and order[0] in self._over:
             self._over.remove(order.popleft())
         if not order:
             return

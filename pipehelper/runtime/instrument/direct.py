@@ -20,8 +20,10 @@ from pipehelper.runtime.layers.device_mode import DeviceModeInLayers, auto_devic
 from pipehelper.runtime.layers.recompute import Recompute
 from pipehelper.runtime.layers.rng import ChunkRNG, RNGPolicy
 from pipehelper.runtime.memory.arguments import PendingArgs
+from pipehelper.runtime.memory.clones import InputClones
 from pipehelper.runtime.memory.parameters import ParameterStore
-from pipehelper.runtime.probe.facts import Known, ModelFacts
+from pipehelper.runtime.probe.cache import Known
+from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.reach import self_contained
 from pipehelper.runtime.probe.snapshot import Snapshot
 
@@ -90,11 +92,11 @@ def _run(
     )
     kind, seen = (weakref.ref(module), module.training), Observations()
     known = _recall(instrumentation, module, kind)
-    facts = cache.with_failures(ModelFacts() if known is None else known.facts)
+    facts = cache.corrected(ModelFacts() if known is None else known.facts)
 
-    hooks: list[LayerHook] = [OwnCheckpoints(lazily=False, always_seeds=cache.draws)]
+    hooks: list[LayerHook] = [OwnCheckpoints(always_seeds=instrumentation.draws_directly)]
     if instrumentation.recomputes:
-        hooks.append(Recompute(lazily=False))
+        hooks.append(Recompute(InputClones()))
     if seeded:
         seed = generators.chunk_seed(generators.peek_seed(), 0)
         policy = RNGPolicy(instrumentation.generators, watches_all=True)
@@ -106,14 +108,13 @@ def _run(
     try:
         with context.entered(forward=not _torch.in_backward()), auto_device(moves):
             result = function(context)
-    except RuntimeError:
-        cache.note_failure([seen])
-        raise
     finally:
         config.parameters.clear()
         context.close()
+        if seen.device_error:
+            cache.note_device_error()
         if seen.drew:
-            cache.note_draws()
+            instrumentation.note_direct_draw()
             generators.spend_seed()
     if known is not None and seen.needs_device_mode:
         cache.remember(kind, Known(facts.merged([seen], len(config.devices)), known.snapshot))
@@ -125,8 +126,10 @@ def _recall(instrumentation: Instrumentation, module: nn.Module, kind: Any) -> K
     cache = instrumentation.direct_facts
     if not instrumentation.moves or instrumentation.modules.get(weakref.ref(module)) is not None:
         return None
-    if (known := cache.recall(kind)) is not None or cache.keeps_missing:
-        return known
+    if isinstance(found := cache.recall(kind), Known):
+        return found
+    if found.is_chronic:
+        return None
     inside = set(module.modules())
     layers = [(each, layer) for each, layer in instrumentation.layers() if each in inside]
     return Known(ModelFacts(self_contained=self_contained(layers)), Snapshot(module.named_modules()))

@@ -20,7 +20,6 @@ from pipehelper.runtime.layers.batch_norm import BatchNormForward
 from pipehelper.runtime.layers.embedding import EmbeddingForward, is_plain_embedding
 from pipehelper.runtime.layers.forward import Forward, remove_forwards
 from pipehelper.runtime.layers.linear import LinearForward, is_plain_linear
-from pipehelper.runtime.layers.replay_state import ExpertForward, experts_in
 from pipehelper.runtime.memory.links import Links, at_home
 
 
@@ -39,9 +38,6 @@ class Installation:
         self._replace_forwards(model, plan)
         layers = dict(_layers(model, plan))
         for module, layer in layers.items():
-            for expert in experts_in(module):
-                if expert not in layers:
-                    ExpertForward(expert)
             self._wrap(module, layer.device, layer)
         for name, device in _holders(list(layers.values()), devices[0]).items():
             if (module := model.get_submodule(name)) not in layers:

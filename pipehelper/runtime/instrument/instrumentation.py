@@ -14,7 +14,7 @@ from pipehelper.placement.devices import CPU
 from pipehelper.runtime.context import Layer
 from pipehelper.runtime.layers.generators import generators_of
 from pipehelper.runtime.memory.links import Links
-from pipehelper.runtime.probe.facts import FactsCache
+from pipehelper.runtime.probe.cache import FactsCache
 
 
 class Instrumentation(Stored):
@@ -29,6 +29,7 @@ class Instrumentation(Stored):
         serves_direct_calls: Whether a call that bypasses the pipeline needs anything from us.
         modules: The model's modules, with the `Layer` of those that have one.
         direct_facts: What those calls have learnt.
+        draws_directly: Whether any of them has drawn random numbers.
     """
 
     def __init__(self, links: Links, stage_devices: Sequence[torch.device], recomputes: bool) -> None:
@@ -38,6 +39,8 @@ class Instrumentation(Stored):
         self.serves_direct_calls = self.moves or recomputes
         self.modules: dict[weakref.ref[nn.Module], Layer | None] = {}
         self.direct_facts = FactsCache()
+        self.draws_directly = False
+        self._weights_on: dict[weakref.ref[nn.Module], torch.device] = {}
         self._one_on_each_device: dict[torch.device, weakref.ref[nn.Module]] = {}
 
     def add(
@@ -45,7 +48,11 @@ class Instrumentation(Stored):
     ) -> None:
         self.modules[weakref.ref(module)] = layer
         if layer is not None and weights_on is not None:
+            self._weights_on[weakref.ref(module)] = weights_on
             self._one_on_each_device[weights_on] = weakref.ref(module)
+
+    def note_direct_draw(self) -> None:
+        self.draws_directly = True
 
     def layers(self) -> list[tuple[nn.Module, Layer]]:
         return [
@@ -60,6 +67,13 @@ class Instrumentation(Stored):
             (module := reference()) is None or device_of(module) == device
             for device, reference in self._one_on_each_device.items()
         )
+
+    def moved_layer(self) -> str | None:
+        """The name of one whose weights have changed device. `is_in_place` only looks at a few."""
+        for module, layer in self.layers():
+            if self._weights_on.get(weakref.ref(module)) not in (None, device_of(module)):
+                return layer.name
+        return None
 
     def _fields(self) -> dict[str, Any]:
         # The wrappers add their modules again, so a copy of one layer does not drag the whole model along.

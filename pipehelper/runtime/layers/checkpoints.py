@@ -5,6 +5,7 @@ Such a replay must have the device, the seed and the state of the call that it r
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -26,15 +27,15 @@ class _Record(NamedTuple):
 
 
 class OwnCheckpoints(LayerHook):
-    """`lazily` says that the model is not known to write to its attributes; see `ReplayState`.
+    """`skipped` is for `ReplayState`.
 
     `always_seeds` is for direct calls of a model that draws. Their backward pass holds no generator.
     """
 
     only_in_checkpoints = True
 
-    def __init__(self, lazily: bool, always_seeds: bool = False) -> None:
-        self._lazily, self._always_seeds = lazily, always_seeds
+    def __init__(self, skipped: Container[int] = (), always_seeds: bool = False) -> None:
+        self._skipped, self._always_seeds = skipped, always_seeds
         self._log: ReplayLog[_Record] = ReplayLog()
         self._records: dict[Layer, list[_Record]] = {}
         self._replaying: _Record | None = None
@@ -56,16 +57,17 @@ class OwnCheckpoints(LayerHook):
     def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
         if call.is_replay:
             return self._replay(proceed, call)
-        state = ReplayState(call.module, self._lazily and not call.compiled)
+        state = ReplayState(call.module, self._skipped)
         record = _Record(call.layer, call.device, call.seed, state)
         self._log.record(_torch.checkpoints(), record)
         self._records.setdefault(call.layer, []).append(record)
-        with state.recording():
-            return proceed(call)
+        output = proceed(call)
+        state.after_call()
+        return output
 
     def _replay(self, proceed: Proceed, call: LayerCall) -> Any:
         # Without a record, the present state is restored afterwards, so that the replay leaves no trace.
-        state = ReplayState(call.module, lazily=False) if self._replaying is None else self._replaying.state
+        state = ReplayState(call.module) if self._replaying is None else self._replaying.state
         with state.rewound():
             output = proceed(call)
         if call.seed is not None:

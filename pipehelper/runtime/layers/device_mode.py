@@ -87,7 +87,7 @@ class DeviceModeInLayers(LayerHook):
         self._self_contained, self._needed, self._everywhere = self_contained, needed, everywhere
 
     def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
-        if not call.layer.stages or call.compiled:
+        if call.layer.is_outer or call.compiled:
             return proceed(call)
         name, seen = call.layer.name, call.context.observations.needs_device_mode
         if self._may_need_it(call, self._needed.get(name) or seen.get(name, self._needed.get(name))):
@@ -99,7 +99,7 @@ class DeviceModeInLayers(LayerHook):
             return proceed(call)
         except RuntimeError as error:
             if "same device" in str(error):
-                seen[name] = True
+                call.context.observations.device_error = True
                 error.add_note(
                     f"pipehelper: {name} got hold of another device's tensor in a way that could not be "
                     "foreseen. The next call will move it. To avoid this, pass it as an argument."
@@ -183,7 +183,7 @@ def _gather(
     movable = [tensor for tensor in operands if not stays(tensor)]
     if not movable:
         return args, kwargs
-    context.in_checkpoint()  # its replay will need this mode too
+    context.notice_checkpoint()  # its replay will need this mode too
     device = written.device if written is not None else _meeting_place(context, movable)
     moved = {
         id(tensor): context.activations.fetch(tensor, device) for tensor in movable if tensor.device != device

@@ -54,9 +54,10 @@ class States:
             with _lock(device):
                 self._states[device] = get_state(device)
 
-    def have_moved(self) -> bool:
+    def moved(self) -> set[torch.device]:
+        """The devices whose generators have changed since."""
         now = States(self._states)._states
-        return not all(torch.equal(state, now[device]) for device, state in self._states.items())
+        return {device for device, state in self._states.items() if not torch.equal(state, now[device])}
 
     def restore(self) -> None:
         for device, state in self._states.items():

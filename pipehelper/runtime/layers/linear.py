@@ -55,7 +55,7 @@ class LinearForward(Forward):
             return self.inner(*args, **kwargs)
         # Hooks that act in the backward pass must know of a checkpoint inside a layer that the probe missed.
         if context.hooks.before_backward:
-            context.in_checkpoint()
+            context.notice_checkpoint()
         config = context.config
         if not (config.casts or config.fused):
             return self.inner(*args, **kwargs)

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from pipehelper import _torch
-from pipehelper.runtime.layers.forward import Forward
 
 _SMALL = 1 << 18  # elements
-_MANY_IN_A_CONTAINER, _MANY_CHILDREN = 8, 32
+_MANY_IN_A_LIST, _MANY_CHILDREN = 8, 32
 
 
 class _Buffer(NamedTuple):
@@ -27,19 +24,18 @@ class _Buffer(NamedTuple):
 
 
 class ReplayState:
-    """With `lazily`, a submodule that has an `ExpertForward` is recorded only if the call runs it."""
+    """It leaves out what lies below the modules whose ids are in `skipped`; see `expert_holders`."""
 
-    def __init__(self, module: nn.Module, lazily: bool) -> None:
-        self._lazily = lazily
+    def __init__(self, module: nn.Module, skipped: Container[int] = ()) -> None:
         self._attributes: dict[nn.Module, dict[str, Any]] = {}
         self._buffers: list[tuple[Tensor, _Buffer]] = []
-        self.add(module)
+        self._add(module, skipped)
 
     @property
     def modules(self) -> Iterator[nn.Module]:
         return iter(self._attributes)
 
-    def add(self, module: nn.Module) -> None:
+    def _add(self, module: nn.Module, skipped: Container[int]) -> None:
         if module in self._attributes:
             return
         self._attributes[module] = _copy(vars(module))
@@ -48,18 +44,12 @@ class ReplayState:
             if buffer is not None:
                 saved = _Buffer(table, name, _torch.version(buffer), buffer.detach().clone())
                 self._buffers.append((buffer, saved))
-        for child in _torch.registered_modules(module).values():
-            if child is not None and not (self._lazily and _announces_its_calls(child)):
-                self.add(child)
+        if id(module) not in skipped:
+            for child in _torch.registered_modules(module).values():
+                if child is not None:
+                    self._add(child, skipped)
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Surrounds the call."""
-        outer, _thread.recording = _thread.recording, (*_thread.recording, self)
-        try:
-            yield
-        finally:
-            _thread.recording = outer
+    def after_call(self) -> None:
         # Large buffers that look untouched, such as masks, are not worth keeping a copy of. Small ones are
         # kept anyway, because statistics are often written in ways that no version counter shows.
         self._buffers = [
@@ -123,37 +113,24 @@ def _restore(module: nn.Module, values: dict[str, Any]) -> None:
         del attributes[name]
 
 
-class _Thread(threading.local):
-    recording: tuple[ReplayState, ...] = ()
+def expert_holders(layers: Iterable[nn.Module]) -> frozenset[int]:
+    """The ids of the modules in `layers` that hold many others, of which one call may use only a few.
 
-
-_thread = _Thread()
-
-
-class ExpertForward(Forward):
-    """On each of many sibling modules inside a layer, of which one call may use only a few."""
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            for state in _thread.recording:
-                state.add(self.module)
-        return self.inner(*args, **kwargs)
-
-
-def experts_in(layer: nn.Module) -> Iterator[nn.Module]:
-    """The submodules that should get an `ExpertForward`.
-
-    Those with buffers are left out, since their parent could write to these without a trace and a call.
+    Recording all of those at every call would cost more than running the few. They can be left out while
+    the model is watched for changes of its attributes, unless they have state that such a watch can miss.
     """
-    for parent in layer.modules():
-        children = list(parent.children())
-        # A module with a forward of its own usually calls all its children, unless they are very many.
-        is_container = isinstance(parent, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-        if len(children) >= (_MANY_IN_A_CONTAINER if is_container else _MANY_CHILDREN):
-            yield from (c for c in children if next(c.buffers(), None) is None and not _torch.is_scripted(c))
+    return frozenset(
+        id(holder)
+        for layer in layers
+        for holder in layer.modules()
+        if len(_torch.registered_modules(holder))
+        >= (_MANY_IN_A_LIST if isinstance(holder, nn.ModuleList | nn.ModuleDict) else _MANY_CHILDREN)
+        and not any(map(_must_be_recorded, holder.modules()))
+    )
 
 
-def _announces_its_calls(module: nn.Module) -> bool:
-    """A pre-hook or compiled code would run before the `ExpertForward` does, or without it."""
-    attributes = vars(module)
-    return type(attributes.get("forward")) is ExpertForward and not _torch.runs_code_before_forward(module)
+def _must_be_recorded(module: nn.Module) -> bool:
+    has_generator = torch.Generator in map(type, vars(module).values())
+    return (
+        bool(_torch.own_buffers(module)) or has_generator or isinstance(module, nn.RReLU)
+    )  # see `Recompute`

@@ -6,7 +6,9 @@ that it needs, seeds them, and puts them back as they were. Using the real gener
 the model's own checkpoints working. Segments that draw nothing, or on different devices, never wait.
 
 A segment may also draw for the first time in any chunk, and a checkpoint must then replay those numbers. So
-once checkpoints are about, such a late draw is caught and given a private generator, whose state is logged.
+such a late draw is intercepted and given a private generator, whose state is logged. Interception is turned
+on for the whole process, and for good, by the first run that needs it. It adds some microseconds to each
+random operator, and changes no number outside a step.
 """
 
 from __future__ import annotations
@@ -38,21 +40,25 @@ class RNGPolicy:
     Attributes:
         devices: All whose generators they may use, in the order of their locks.
         draws: What is known so far.
+        set_generators: The recomputed layers that may seed or rewind the default generators themselves.
         watches_all: Whether every segment takes all generators, to find out which it uses.
         contended: Whether any segment is expected to seed a generator. The model's own checkpoints set
             generators without a lock, so a backward turn that replays them must then hold them all.
-        checkpoints: Whether the model is known to have such checkpoints.
-        recomputes: Whether we recompute some of its layers.
+        expects_replays: Whether the model is known to have such checkpoints, or has recomputed layers.
+        checkpoints: Whether it is known to have the former.
+        intercepts: Whether late draws must be intercepted from the start.
         is_idle: Whether every segment is known to draw nothing, and none is expected to be replayed.
         callers_seed: The CPU generator's seed outside of all segments.
     """
 
     devices: Sequence[torch.device]
     draws: Draws = field(default_factory=dict)
+    set_generators: frozenset[str] = frozenset()
     watches_all: bool = False
     contended: bool = False
+    expects_replays: bool = False
     checkpoints: bool = False
-    recomputes: bool = False
+    intercepts: bool = False
     is_idle: bool = False
     callers_seed: int = field(default_factory=torch.initial_seed)
 
@@ -65,6 +71,8 @@ class ChunkRNG(LayerHook):
         # A checkpoint saves the generators, so its replay needs them all to have been ours.
         self._takes_all = policy.watches_all or (policy.checkpoints and policy.contended)
         self.only_in_checkpoints = policy.is_idle
+        if policy.intercepts:
+            _torch.intercept_draws(_generator_for)
         self._name: Hashable = None  # of the segment that is running
         self._seeded: _Seeded | None = None
         self._private: dict[torch.device, torch.Generator] = {}
@@ -72,8 +80,6 @@ class ChunkRNG(LayerHook):
         self._backward_lock: GeneratorLock | None = None
 
     def before_forward(self) -> None:
-        if self._policy.checkpoints or self._policy.recomputes:
-            _torch.intercept_draws(_generator_for)
         self._begin("", self._advance())
 
     def before_layer(self, call: LayerCall) -> None:
@@ -110,9 +116,12 @@ class ChunkRNG(LayerHook):
         is_seeded = self._seeded is not None and device in self._seeded.devices
         if self._seeded is not None and is_seeded:
             self._seeded.note_draw(device)
+        if (context := thread.context) is not None:
+            context.notice_checkpoint()  # one inside a layer may show nowhere else
+        checkpoints = _torch.checkpoints()
+        self._seen.drew_in_backward |= _torch.in_backward() and checkpoints.replayed is None
         if self._takes_all:
             return None
-        checkpoints = _torch.checkpoints()
         if _torch.in_backward():
             state = self._late_draws.next(checkpoints)
             generator = None if state is None else torch.Generator(device).set_state(state)
@@ -141,7 +150,7 @@ class ChunkRNG(LayerHook):
     def _begin(self, name: Hashable, seed: int, call: LayerCall | None = None) -> None:
         policy, self._name = self._policy, name
         known = policy.draws.get(name)
-        catches_late_draws = policy.checkpoints or policy.recomputes or self._seen.checkpoints
+        catches_late_draws = policy.expects_replays or self._seen.checkpoints
         if self._takes_all or (known is None and not catches_late_draws):
             devices = policy.devices
         else:
@@ -159,10 +168,14 @@ class ChunkRNG(LayerHook):
                 self._seen.drew |= bool(used)
 
     def _needed(self, known: frozenset[torch.device], call: LayerCall | None) -> Sequence[torch.device]:
-        # Fused and compiled kernels accept no private generator, so a recomputed layer that may run some
-        # is seeded in case it draws. No other stage waits for that, unless it shares the device.
-        if call is not None and call.layer.recomputed and (call.compiled or call.device != CPU):
-            known |= {call.device}
+        # Fused and compiled kernels accept no private generator, and code that sets the default one needs
+        # that. So a recomputed layer that may run any of these is seeded in case it draws. No other stage
+        # waits for that, unless it shares the device.
+        if call is not None and call.layer.recomputed:
+            if call.layer.name in self._policy.set_generators:
+                known |= {CPU, call.device}
+            elif call.compiled or call.device != CPU:
+                known |= {call.device}
         return [device for device in self._policy.devices if device in known] if known else ()
 
     def _replay(self, proceed: Proceed, call: LayerCall) -> Any:

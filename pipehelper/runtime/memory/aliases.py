@@ -30,6 +30,13 @@ def alias_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return groups
 
 
+def has_gaps(tensor: Tensor) -> bool:
+    """Whether it spans more memory than it has elements, as a column of a matrix does."""
+    if not _is_plain(tensor) or tensor.is_contiguous() or 0 in tensor.stride():
+        return False
+    return _end(tensor) - _start(tensor) > tensor.numel()
+
+
 def clone_group(group: Sequence[Tensor]) -> list[Tensor]:
     """Copies that have the strides of the originals, and overlap as they do."""
     if len(group) == 1 and (not _is_plain(group[0]) or group[0].is_contiguous()):

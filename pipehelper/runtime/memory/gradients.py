@@ -169,18 +169,32 @@ def current_store() -> WeightGradStore | None:
 
 
 @contextmanager
+def accumulators_pinned(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Keep alive, from C++, the nodes that add to these parameters' `.grad`. Use it before looking at one.
+
+    If only Python refers to such a node, an operator on its parameter waits for the interpreter lock while
+    it holds the parameter's mutex (seen in torch 2.13). Two stages that share the parameter then deadlock.
+    """
+    with torch.enable_grad():
+        views = [p.view_as(p) for p in parameters if p.requires_grad and p.layout is torch.strided]
+    try:
+        yield
+    finally:
+        views.clear()
+
+
+@contextmanager
 def accumulated_by_worker(homes: Mapping[Tensor, int]) -> Iterator[None]:
     """Let only a parameter's own worker add to its `.grad`. The others add to their buffers.
 
     Autograd normally adds to `.grad` once for each chunk. Under reentrant checkpoints it does so after each
     of them, so two workers that share a weight would add in whichever order their threads happen to run.
     """
-    nodes = []  # a parameter holds its node only weakly
-    with ExitStack() as stack:
+    homes = {parameter: worker for parameter, worker in homes.items() if can_bypass_autograd(parameter)}
+    with accumulators_pinned(homes), ExitStack() as stack:
         for parameter, worker in homes.items():
-            if can_bypass_autograd(parameter):
-                nodes.append(get_gradient_edge(parameter).node)
-                stack.enter_context(nodes[-1].register_prehook(partial(_divert, parameter, worker)))
+            node = get_gradient_edge(parameter).node
+            stack.enter_context(node.register_prehook(partial(_divert, parameter, worker)))
         yield
 
 

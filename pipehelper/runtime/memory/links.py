@@ -41,6 +41,7 @@ class Link:
         if self._outgoing is not None:
             ready = ready or torch.accelerator.current_stream(self.source.index).record_event()
             self._outgoing.wait_event(ready)
+            _keep_for(self._outgoing, tensors)
         # Not `with stream:`, which keeps the state to restore on an object that our threads share.
         index = torch.accelerator.current_device_index()
         before = [torch.accelerator.current_stream(stream.device_index) for stream in self._streams]
@@ -52,8 +53,6 @@ class Link:
             for stream in before:
                 torch.accelerator.set_stream(stream)
             torch.accelerator.set_device_index(index)
-        if self._outgoing is not None:
-            _keep_for(self._outgoing, tensors)
         return copies, self._streams[-1].record_event()
 
     def finish(self, copies: Sequence[Tensor], arrival: torch.Event) -> None:

@@ -10,9 +10,11 @@ from torch import nn
 from pipehelper.placement import Plan
 from pipehelper.runtime.context import Layer, Observations
 from pipehelper.runtime.executor.cursor import longest_path
-from pipehelper.runtime.probe.facts import FactsCache, Known, ModelFacts
+from pipehelper.runtime.layers.replay_state import expert_holders
+from pipehelper.runtime.probe.cache import FactsCache, Known, Miss
+from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.mutation import MutationDetector
-from pipehelper.runtime.probe.reach import self_contained
+from pipehelper.runtime.probe.reach import self_contained, set_generators
 from pipehelper.runtime.probe.recorder import ProbeReport
 from pipehelper.runtime.probe.snapshot import Snapshot
 from pipehelper.runtime.probe.warn_once import WarnOnce
@@ -41,14 +43,13 @@ class Learner:
     ) -> None:
         self._cache, self._warnings = cache, warnings
         self._model, self._plan, self._layers = model, plan, layers
-        self._kind, self._ragged = (
-            (kind, ragged),
-            ragged,
-        )  # a size kept on the model is harmless until it varies
-        known = cache.recall(self._kind)
-        self.needs_probe = known is None
-        facts, self._snapshot = known or Known(ModelFacts(), None)
-        self.facts = cache.with_failures(facts)
+        # A size that the model keeps on itself is harmless until it varies, so that is part of the kind.
+        self._kind, self._ragged = (kind, ragged), ragged
+        found = cache.recall(self._kind)
+        self._miss = found if isinstance(found, Miss) else None
+        self.needs_probe = self._miss is not None
+        known = found if isinstance(found, Known) else Known(ModelFacts(), None)
+        self.facts, self._snapshot = cache.corrected(known.facts), known.snapshot
         self.detector = self._new_detector() if self.needs_probe else None
 
     @property
@@ -57,15 +58,24 @@ class Learner:
         is_suspect = self.detector is not None and not self.detector.overlapping
         return self.facts.stateful or is_suspect or traits(self._plan.schedule).is_serial
 
+    @property
+    def traces_code(self) -> bool:
+        """Whether the probe should find out if the call can read the plain values that have changed."""
+        miss = self._miss
+        return miss is not None and bool(miss.changes) and all(change.attribute for change in miss.changes)
+
     def after_probe(self, report: ProbeReport, seen: Observations) -> None:
         stages = len(self._plan.stages)
-        self.facts = replace(
+        facts = replace(
             self.facts.merged([seen], stages),
             probe=report,
             path=_path_to_plan_for(seen.visits, stages),
             self_contained=self_contained(self._layers) if self._leaves_the_host() else frozenset(),
+            set_generators=set_generators(self._layers),
+            expert_holders=expert_holders(module for module, _ in self._layers),
             stateful=report.process_wide is not None,
         )
+        self.facts = self._cache.corrected(facts)
         self._snapshot = Snapshot(self._model.named_modules())
         self._warnings.misplaced_weights(self._model, self._plan)
         if seen.changed:
@@ -96,8 +106,8 @@ class Learner:
             self._warnings.state(changed, overlapped)
         if could_overlap and facts.probe.process_wide:
             self._warnings.process_wide(facts.probe.process_wide)
-        if could_overlap and self._cache.keeps_missing:
-            self._warnings.probes_every_step(self._cache.changed)
+        if could_overlap and self._miss is not None and self._miss.is_chronic:
+            self._warnings.probes_every_step([change.name for change in self._miss.changes])
         if len(chunks) > 1:
             self._warnings.coupled_rows(facts.probe)
 

@@ -1,7 +1,7 @@
-"""Which layers have no way to meet a tensor of another device, other than through their arguments.
+"""What a layer's code can get hold of, other than its arguments.
 
-Only those may run without `AutoDeviceMode`. Watching a layer is not enough to tell, because a branch that no
-chunk has taken yet may use a tied weight, another layer, or a tensor in a closure.
+Watching a layer is not enough to know what it may do, because a branch that no chunk has taken yet may use a
+tied weight, another layer, or a tensor in a closure. So this follows its attributes and its code.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -21,76 +22,105 @@ from pipehelper.batch.tree import SCALARS
 from pipehelper.runtime.context import Layer
 from pipehelper.runtime.layers.forward import Forward
 
-_DEPTH = 4  # the references that are followed from a module, or from one of its methods
+_DEPTH = 4  # the references that are followed from a module
 _MOST_ITEMS = 1000  # of one container; a larger one is a vocabulary or the like
+_SET_GENERATORS = frozenset({"manual_seed", "fork_rng", "set_rng_state"})
 
 
 def self_contained(layers: Iterable[tuple[nn.Module, Layer]]) -> frozenset[str]:
-    """The names of those layers from which only tensors of their own device can be reached."""
-    cleared: defaultdict[torch.device, dict[int, Any]] = defaultdict(dict)  # layers share most of their code
+    """The names of the layers that can reach only tensors of their own device."""
+    cleared: defaultdict[torch.device, dict[int, Any]] = defaultdict(dict)
     return frozenset(
         layer.name
         for module, layer in layers
-        if layer.stages and _reaches_only(layer.device, module, cleared[layer.device])
+        if not layer.is_outer
+        and not _reaches(module, partial(_is_foreign, layer.device), cleared[layer.device])
     )
 
 
-def _reaches_only(device: torch.device, root: nn.Module, cleared: dict[int, Any]) -> bool:
+def set_generators(layers: Iterable[tuple[nn.Module, Layer]]) -> frozenset[str]:
+    """The names of the recomputed layers whose code may seed or rewind the default random generators."""
+    cleared: dict[int, Any] = {}
+    return frozenset(
+        layer.name
+        for module, layer in layers
+        if layer.recomputed and _reaches(module, _sets_generators, cleared)
+    )
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The attributes and global variables that some code uses. Its strings count too, for `getattr`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
+
+
+def _is_foreign(device: torch.device, value: Any) -> bool:
+    if issubclass(type(value), Tensor):
+        return value.device != device and not (value.is_cpu and value.dim() == 0)
+    # During a call, another stage may put a tensor into an empty container that a function shares with it.
+    return type(value) is FunctionType and any(map(_is_empty, _variables_of(value)))
+
+
+def _sets_generators(value: Any) -> bool:
+    is_the_models = type(value) is FunctionType and not _is_torchs(value)
+    return is_the_models and not _SET_GENERATORS.isdisjoint(names_in(value.__code__))
+
+
+def _reaches(root: nn.Module, is_sought: Callable[[Any], bool], cleared: dict[int, Any]) -> bool:
+    """`cleared` has what earlier searches went through in vain. Layers share most of their code."""
     seen: dict[int, Any] = {}
     queue: deque[tuple[Any, int]] = deque([(root, _DEPTH)])
     while queue:
         value, depth = queue.popleft()
         if type(value) in SCALARS or id(value) in seen or id(value) in cleared:
             continue
+        if is_sought(value):
+            return True
         seen[id(value)] = value
-        kind = type(value)
-        if issubclass(kind, Tensor):
-            if value.device != device and not (value.is_cpu and value.dim() == 0):
-                return False
-        elif issubclass(kind, nn.Module):
-            queue += (
-                (part, _DEPTH) for part in (*vars(value).values(), *kind.__mro__) if not _is_empty(part)
-            )
-        elif depth and kind is FunctionType:
-            variables = list(_variables_of(value))
-            if any(map(_is_empty, variables)):  # another stage may put a tensor there during a call
-                return False
-            queue += ((variable, depth - 1) for variable in variables)
+        if issubclass(type(value), nn.Module):
+            parts = (*vars(value).values(), *type(value).__mro__)
+            queue += ((part, _DEPTH) for part in parts if not _is_empty(part))
         elif depth:
             queue += ((part, depth - 1) for part in _parts_of(value))
     cleared.update(seen)
-    return True
+    return False
 
 
 def _parts_of(value: Any) -> Iterable[Any]:
     kind = type(value)
+    if kind is FunctionType:
+        return _variables_of(value)
     if issubclass(kind, type):
-        is_the_models = issubclass(value, nn.Module) and not value.__module__.startswith("torch.")
+        is_the_models = issubclass(value, nn.Module) and not _is_torchs(value)
         return [part for name, part in vars(value).items() if name != "__init__"] if is_the_models else ()
     if issubclass(kind, Forward):
         return [value.replaced]
     if issubclass(kind, weakref.ref):
         return [value()]
-    return () if issubclass(kind, ModuleType) else gc.get_referents(value)[:_MOST_ITEMS]
+    return () if issubclass(kind, ModuleType | Tensor) else gc.get_referents(value)[:_MOST_ITEMS]
 
 
-def _variables_of(function: FunctionType) -> Iterator[Any]:
+def _variables_of(function: FunctionType) -> list[Any]:
     """What a function can name, besides its arguments."""
-    if (function.__module__ or "").startswith("torch."):
-        return
+    if _is_torchs(function):
+        return []
+    names = set(names_in(function.__code__))
+    variables = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    variables += [function.__globals__[name] for name in names if name in function.__globals__]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
-    yield from function.__defaults__ or ()
-    yield from (function.__kwdefaults__ or {}).values()
-    yield from (function.__globals__.get(name) for name in _names_in(function.__code__))
+            variables.append(cell.cell_contents)
+    # A Python module or a class can serve as a namespace, as in `settings.table`.
+    namespaces = [vars(variable) for variable in variables if issubclass(type(variable), ModuleType | type)]
+    return [*variables, *(space[name] for space in namespaces for name in names if name in space)]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def _is_torchs(code: FunctionType | type) -> bool:
+    return (code.__module__ or "").partition(".")[0] == "torch"
 
 
 def _is_empty(value: Any) -> bool:

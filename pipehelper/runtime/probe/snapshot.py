@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from pipehelper import _torch
+from pipehelper.batch.tree import SCALARS
 from pipehelper.placement.discover.layers import qualify
 
 _DEPTH = 3  # how far below a module's attributes we look
 _MOST_ITEMS = 1000  # a larger container, such as a vocabulary, is watched for its length only
 _PLAIN = (bool, int, float, str, tuple)
 _ABSENT: Any = object()
+_HELD_WEAKLY: Any = object()
 
 
 class Change(NamedTuple):
     name: str
-    is_number: bool = False  # one number took the place of another
+    attribute: str | None = None  # its last part, if it is a module's own attribute and has a plain value
 
 
 class _Container(NamedTuple):
@@ -34,12 +36,13 @@ class _Container(NamedTuple):
     keys: list[Any] | None
     ids: list[int]
     values: list[Any]  # holding these keeps their ids from being reused
+    is_of_module: bool  # whether it is a module's `__dict__`
 
     @classmethod
-    def read(cls, name: str, live: Any) -> _Container:
-        values = list(_values(live))
-        kept = [None if isinstance(value, Tensor | nn.Module) else value for value in values]
-        return cls(name, live, list(live) if isinstance(live, dict) else None, list(map(id, values)), kept)
+    def read(cls, name: str, live: Any, is_of_module: bool = False) -> _Container:
+        values, keys = list(_values(live)), list(live) if isinstance(live, dict) else None
+        kept = [_HELD_WEAKLY if isinstance(value, Tensor | nn.Module) else value for value in values]
+        return cls(name, live, keys, list(map(id, values)), kept, is_of_module)
 
     def changes(self) -> Iterator[Change]:
         # This works on a copy, since another thread may be writing to the container.
@@ -55,7 +58,8 @@ class _Container(NamedTuple):
         for key in {**old, **now}:
             was, value = old.get(key, (id(_ABSENT), _ABSENT)), now.get(key, _ABSENT)
             if not _is_unchanged(was, value):
-                yield Change(qualify(self.name, key), {type(was[1]), type(value)} <= {int, float})
+                is_plain = all(x is _ABSENT or type(x) in SCALARS for x in (was[1], value))
+                yield Change(qualify(self.name, key), key if is_plain and self.is_of_module else None)
 
 
 class Snapshot:
@@ -82,10 +86,10 @@ class Snapshot:
         """Take the tensors' present contents, and which of them train, as the ones to compare with."""
         self._versions, self._trains = self._read_versions(), self._read_trains()
 
-    def accept_numbers(self) -> None:
-        """Take the present values as the ones to compare with, where only numbers have changed."""
+    def accept_plain_values(self) -> None:
+        """Take the present values as the ones to compare with, where only plain ones have changed."""
         self._containers = [
-            _Container.read(each.name, each.live) if any(each.changes()) else each
+            _Container.read(each.name, each.live, each.is_of_module) if any(each.changes()) else each
             for each in self._containers
         ]
         self._index()
@@ -141,7 +145,7 @@ class Snapshot:
     def _add_module(self, name: str, module: nn.Module, with_buffers: bool) -> None:
         self._modules.append(weakref.ref(module, partial(_on_module_freed, weakref.ref(self), name)))
         attributes = vars(module)
-        self._containers.append(_Container.read(name, attributes))
+        self._containers.append(_Container.read(name, attributes, is_of_module=True))
         for key, value in attributes.items():
             if key not in _built_in():
                 self._add(qualify(name, key), value, _DEPTH)
@@ -193,7 +197,7 @@ def _values(container: Any) -> Collection[Any]:
 
 
 def _is_unchanged(before: tuple[int, Any], now: Any) -> bool:
-    return before[0] == id(now) or (before[1] is not None and _are_equal(before[1], now))
+    return before[0] == id(now) or _are_equal(before[1], now)
 
 
 def _are_equal(old: Any, new: Any) -> bool:

@@ -72,14 +72,21 @@ class WarnOnce:
         devices = {stage.device for stage in plan.stages}
         if name := next((name for name, p in model.named_parameters() if p.device not in devices), None):
             self.once(
-                "strays",
+                "misplaced",
                 f"{name} is on a device that has no stage, so it is copied at every step. It was probably "
                 "added after the model was placed: build a new Pipeline.",
             )
 
+    def moved_layer(self, name: str) -> None:
+        self.once(
+            "misplaced",
+            f"The weights of {name} have left the device of their stage, so they are copied back at every "
+            "step. If another Pipeline shares this layer, give both the same devices and balance.",
+        )
+
     def probes_every_step(self, changed: Sequence[str]) -> None:
         if changed:
-            cause = f"{changed[0]} changes between steps. Keep it outside the model"
+            cause = f"{changed[0]} changes between steps, and the call may read it. Pass it in the batch"
         else:
             cause = (
                 "no two calls look alike. Keep compute_loss, the strings and flags that it closes over, and "
@@ -94,7 +101,7 @@ class WarnOnce:
     def unrepeatable_draw(self) -> None:
         self.once(
             "unrepeatable draw",
-            "The model drew random numbers in a new place, with a fused kernel or on another thread. If that "
+            "The model drew random numbers in a new place, with a fused kernel. If that "
             "was inside a checkpoint, the backward pass may have drawn other ones, and this step's gradient "
             "may be wrong. Later steps allow for that place.",
         )
