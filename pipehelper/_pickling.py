@@ -22,7 +22,7 @@ _CLASSES = {
     "plan": "placement.plan.Plan",
     "stage": "placement.plan.Stage",
     "links": "runtime.memory.links.Links",
-    "layer": "runtime.context.Layer",
+    "layer": "runtime.config.Layer",
     "batch norm": "runtime.layers.batch_norm.BatchNormForward",
     "embedding": "runtime.layers.embedding.EmbeddingForward",
     "linear": "runtime.layers.linear.LinearForward",

@@ -14,13 +14,14 @@ from torch.autograd.graph import get_gradient_edge
 
 from pipehelper import _torch
 from pipehelper.batch import tensors
-from pipehelper.runtime.context import ChunkContext, Observations
+from pipehelper.runtime.context import ChunkContext
 from pipehelper.runtime.executor.cursor import ScheduleCursor
 from pipehelper.runtime.executor.executor import Cancelled, Outcome
 from pipehelper.runtime.layers.device_mode import auto_device
 from pipehelper.runtime.memory.gradients import WeightGradStore, backward_thread
 from pipehelper.runtime.memory.inputs import admit
 from pipehelper.runtime.memory.links import Transfer
+from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.recorder import ProbeRecorder, ProbeReport
 from pipehelper.runtime.run_config import RunConfig
 from pipehelper.schedules.schedule import F, I, Turn, W
@@ -75,9 +76,9 @@ class Chunk:
         if run.route.path is None:  # the probe has a single turn
             return Outcome([Turn(0, F, 0)])
         over = cursor.turns_before(len(run.route.path))
-        return Outcome(
-            over, None if seeds is None else (cursor.backward_turn(-1), partial(self.backward, run, seeds))
-        )
+        if seeds is None:
+            return Outcome(over)
+        return Outcome(over, then=(cursor.backward_turn(-1), partial(self.backward, run, seeds)))
 
     def backward(self, run: RunConfig, seeds: Seeds) -> Outcome:
         return Outcome(self._variables.run(self._backward, run, seeds))

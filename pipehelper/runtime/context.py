@@ -3,115 +3,21 @@
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pipehelper import _torch
-from pipehelper._pickling import Stored
+from pipehelper.runtime.config import Layer, StepConfig
 from pipehelper.runtime.executor.cursor import ScheduleCursor
 from pipehelper.runtime.memory.activations import ActivationCache
-from pipehelper.runtime.memory.links import Links, Transfer
-from pipehelper.runtime.memory.parameters import ParameterStore
-
-
-@dataclass(frozen=True, eq=False)
-class Layer(Stored):
-    """What the plan says about a layer, or about a module with weights outside the layers.
-
-    Attributes:
-        name: Its qualified name in the model.
-        device: The device of its first stage.
-        stages: The stage of each of its places in the lists of layers. It is empty for an outer module,
-            which runs in whichever turn calls it.
-        opens: For an outer module between two stages, such as a downsampler: the name of the layer before
-            it, and the stage that it begins if it is called next.
-        recomputed: Whether it runs again in the backward pass.
-        has_uncast_weights: Whether autocast would cast some of its weights anew for every chunk.
-    """
-
-    name: str
-    device: torch.device
-    stages: tuple[int, ...]
-    opens: tuple[str, int] | None = None
-    recomputed: bool = False
-    has_uncast_weights: bool = False
-
-    @property
-    def is_outer(self) -> bool:
-        return not self.stages
-
-
-@dataclass(frozen=True)
-class StepConfig:
-    """What all chunks of a step, or a direct call of the model, go by. It is settled before any starts.
-
-    Attributes:
-        modules: The model's modules, with the `Layer` of those that have one.
-        devices: The device of each stage.
-        links: The links between them.
-        parameters: The step's copies of weights.
-        moves: Whether any stage is on an accelerator, so that tensors may have to change device.
-        takes_turns: False for a direct call.
-        is_cut: Whether there are several chunks.
-        casts: Whether autocast is on.
-        fused: The weights whose gradients bypass autograd.
-    """
-
-    modules: Mapping[weakref.ref[nn.Module], Layer | None]
-    devices: Sequence[torch.device]
-    links: Links
-    parameters: ParameterStore
-    moves: bool
-    takes_turns: bool = False
-    is_cut: bool = False
-    casts: bool = False
-    fused: Container[Tensor] = ()
-
-    @cached_property
-    def has_host_stage(self) -> bool:
-        return any(device.type == "cpu" for device in self.devices)
-
-
-@dataclass(slots=True)
-class Observations:
-    """What one chunk has seen of the model. Only its own thread writes here; the step reads it between runs.
-
-    Attributes:
-        visits: The stages that it went through.
-        draws: For each RNG segment that it watched, the devices whose default generators were used.
-        late_draws: The same for segments that were not expected to draw, and were given private generators.
-        drew: Whether it used its seed.
-        drew_in_backward: Whether its backward pass drew too, other than in a replay.
-        checkpoints: Whether it entered a checkpoint of the model's own.
-        reentrant: Whether one of those may run a backward pass of its own.
-        needs_device_mode: For each layer that it watched, whether that met another device's tensor.
-        device_error: Whether a layer that it did not watch met one, and raised.
-        changed: The names of the model's attributes that it saw change, in order.
-        ignored: The indexes that its classification losses ignored.
-        denominators: What each of those that takes a mean divides by, if it was asked to count.
-        moments: The statistics of its calls of BatchNorm.
-    """
-
-    visits: Sequence[int] = ()
-    draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
-    late_draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
-    drew: bool = False
-    drew_in_backward: bool = False
-    checkpoints: bool = False
-    reentrant: bool = False
-    needs_device_mode: dict[str, bool] = field(default_factory=dict)
-    device_error: bool = False
-    changed: dict[str, None] = field(default_factory=dict)
-    ignored: set[int] = field(default_factory=set)
-    denominators: list[Tensor] = field(default_factory=list)
-    moments: list[Any] = field(default_factory=list)
+from pipehelper.runtime.memory.links import Transfer
+from pipehelper.runtime.observations import Observations
 
 
 @dataclass(slots=True)
@@ -287,7 +193,7 @@ class ChunkContext:
 
     def next_stage(self, layer: Layer) -> int | None:
         """The stage whose turn this call of `layer` needs. An outer module mostly needs none."""
-        if not layer.stages:
+        if layer.is_outer:
             return layer.opens[1] if layer.opens and layer.opens[0] == self._last_layer else None
         self._last_layer = layer.name
         if len(layer.stages) == 1 or not self.config.takes_turns:

@@ -16,7 +16,8 @@ from typing import Any
 from torch import nn
 
 from pipehelper import _torch
-from pipehelper.runtime.context import ChunkContext, HookChain, Layer, LayerCall
+from pipehelper.runtime.config import Layer
+from pipehelper.runtime.context import ChunkContext, HookChain, LayerCall
 from pipehelper.runtime.layers.device_mode import auto_device
 from pipehelper.runtime.memory.arguments import PendingArgs
 

@@ -12,7 +12,8 @@ import torch
 
 from pipehelper.batch.tree import Path
 from pipehelper.placement import Plan
-from pipehelper.runtime.context import LayerHook, Observations, StepConfig
+from pipehelper.runtime.config import StepConfig
+from pipehelper.runtime.context import LayerHook
 from pipehelper.runtime.executor.cursor import Route
 from pipehelper.runtime.executor.thread_state import ThreadState
 from pipehelper.runtime.layers.checkpoints import OwnCheckpoints
@@ -22,6 +23,7 @@ from pipehelper.runtime.layers.recompute import Recompute
 from pipehelper.runtime.layers.rng import ChunkRNG, RNGPolicy
 from pipehelper.runtime.memory.clones import InputClones
 from pipehelper.runtime.memory.gradients import Gradients
+from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.losses import WatchLosses
 from pipehelper.runtime.probe.mutation import DetectMutations, MutationDetector

@@ -8,13 +8,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from pipehelper import _torch, schedules
 from pipehelper.batch import Cut
 from pipehelper.batch.shapes import varying_dims
 from pipehelper.runtime.chunk import Call, Chunk, Seeds
-from pipehelper.runtime.context import StepConfig
+from pipehelper.runtime.config import StepConfig
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.executor.cursor import Route
 from pipehelper.runtime.executor.executor import Executor, Job, Outcome
@@ -46,9 +45,7 @@ class Step:
         self.engine, self._call, self._has_loss = engine, call, has_loss
         plan, instrumentation = engine.plan, engine.instrumentation
         self._any_compiled = engine.installation.refresh()
-        self.chunks = [
-            Chunk(i, *piece) for i, piece in enumerate(zip(pieces.chunks, pieces.rows, strict=True))
-        ]
+        self.chunks = [Chunk(i, batch, pieces.rows[i]) for i, batch in enumerate(pieces.chunks)]
         self.thread_state = state = ThreadState(plan.devices)
         self.gradients = Gradients(engine.links, len(plan.devices))
 
@@ -74,9 +71,8 @@ class Step:
             casts=bool(state.autocast),
             fused=self._fused,
         )
-        self._is_timed = (
-            engine.scheduler.wants_timings(self._kind, has_loss and fuses) or _torch.is_profiling()
-        )
+        is_wanted = engine.scheduler.wants_timings(self._kind, trains=has_loss and fuses)
+        self._is_timed = is_wanted or _torch.is_profiling()
         self._timings: list[TurnTiming] = []
         self._clones = InputClones()
         self._experts: list[ReplayState] = []
@@ -111,12 +107,12 @@ class Step:
         """
         engine, backward, serial = self.engine, seeds is not None, self.learner.is_serial
         schedule = self._schedule(chunks, forward, backward, serial)
-        last_turns = {} if on_worker_done is None else _last_turns(schedule)
         slots = 1 if serial else len(schedule.placement) + 2 * len(schedule.orders)
-        run = self._configure(schedule, slots, self.facts.path, backward, retain_graph, last_turns)
-        jobs, over = self._jobs(run, chunks, seeds, forward)
+        last_jobs: dict[Turn, Job] = {}
         if on_worker_done is not None:
-            jobs |= {turn: partial(self._finish, on_worker_done, w, turn) for w, turn in last_turns.items()}
+            schedule, last_jobs = self._with_last_turns(schedule, on_worker_done)
+        run = self._configure(schedule, slots, self.facts.path, backward, retain_graph)
+        jobs, over = self._jobs(run, chunks, seeds, forward)
 
         was_watched = self._probe is not None or self.facts.missed_draws
         watch, missed = GeneratorWatch(run.rng, was_watched), MissedDraws()
@@ -125,8 +121,9 @@ class Step:
         try:
             if backward:
                 self.gradients.adopt((w, home) for w, home in self._fused.items() if home is not None)
-            with accumulated_by_worker(self._homes() if backward and self.facts.reentrant else {}):
-                self._execute(run, jobs, over)
+            homes = engine.installation.homes() if backward and self.facts.reentrant else {}
+            with accumulated_by_worker(homes):
+                self._execute(run, jobs | last_jobs, over)
         finally:
             self._config.parameters.clear()
             self.gradients.flush_to_grad()
@@ -189,34 +186,29 @@ class Step:
         path: Sequence[int] | None,
         backward: bool = False,
         retain_graph: bool = False,
-        last_turns: dict[int, Turn] | None = None,
     ) -> RunConfig:
-        engine, plan = self.engine, self.engine.plan
-        splits = frozenset((t.stage, t.chunk) for order in schedule.orders for t in order if t.kind is W)
-        if last_turns:
-            orders = [(*o, last_turns[w]) if w in last_turns else o for w, o in enumerate(schedule.orders)]
-            schedule = Schedule(schedule.placement, schedule.chunks, tuple(orders))
-        executor = Executor(schedule, engine.pool, slots, plan.devices)
+        plan, grad, facts = self.engine.plan, self.thread_state.grad, self.facts
+        executor = Executor(schedule, self.engine.pool, slots, plan.devices)
         timer = TurnTimer(plan.devices, executor.call_on_caller) if self._is_timed else None
         workers = [stage.worker for stage in plan.stages]
+        deferred = (turn for order in schedule.orders for turn in order if turn.kind is W)
+        splits = frozenset((turn.stage, turn.chunk) for turn in deferred if turn.chunk < schedule.chunks)
         return RunConfig(
-            self._config,
-            plan,
-            self.thread_state,
-            self._ready,
-            self.gradients,
-            self._clones,
-            self._seed,
-            self._has_loss,
-            Route(executor, timer, workers, self._config.devices, path, backward, splits),
-            self.facts,
-            rng_policy(
-                plan, self.facts, self._layer_count, self.thread_state.grad, self._any_compiled, path is None
-            ),
-            self.learner.detector,
-            self._skipped(),
-            self.learner.traces_code,
-            retain_graph,
+            step=self._config,
+            plan=plan,
+            thread_state=self.thread_state,
+            ready=self._ready,
+            gradients=self.gradients,
+            clones=self._clones,
+            seed=self._seed,
+            has_loss=self._has_loss,
+            route=Route(executor, timer, workers, self._config.devices, path, backward, splits),
+            facts=facts,
+            rng=rng_policy(plan, facts, self._layer_count, grad, self._any_compiled, is_probe=path is None),
+            detector=self.learner.detector,
+            skipped=self._skipped(),
+            traces_code=self.learner.traces_code,
+            retains_graph=retain_graph,
         )
 
     def _skipped(self) -> frozenset[int]:
@@ -246,19 +238,23 @@ class Step:
                 jobs[cursor.backward_turn(-1)] = partial(chunk.backward, run, seeds)
         return jobs, over
 
-    def _finish(self, on_worker_done: Callable[[int], None], worker: int, turn: Turn) -> Outcome:
-        self.thread_state.apply()
-        on_worker_done(worker)
-        return Outcome([turn])
+    def _with_last_turns(
+        self, schedule: Schedule, on_worker_done: Callable[[int], None]
+    ) -> tuple[Schedule, dict[Turn, Job]]:
+        """The schedule with one more turn for each worker, which belongs to no chunk, and their jobs."""
 
-    def _homes(self) -> dict[Tensor, int]:
-        """The first worker that holds each parameter."""
-        return {
-            parameter: self.engine.plan.stages[layer.stages[0]].worker
-            for module, layer in reversed(self.engine.instrumentation.layers())
-            if layer.stages
-            for parameter in module.parameters()
-        }
+        def finish(turn: Turn, worker: int) -> Outcome:
+            self.thread_state.apply()
+            on_worker_done(worker)
+            return Outcome([turn])
+
+        orders = list(schedule.orders)
+        jobs: dict[Turn, Job] = {}
+        for worker in set(schedule.placement):
+            turn = Turn(schedule.placement.index(worker), W, schedule.chunks)
+            orders[worker] += (turn,)
+            jobs[turn] = partial(finish, turn, worker)
+        return Schedule(schedule.placement, schedule.chunks, tuple(orders)), jobs
 
     def _execute(self, run: RunConfig, jobs: dict[Turn, Job], over: Sequence[Turn]) -> None:
         try:
@@ -274,7 +270,7 @@ class Step:
     def _conclude(self, chunks: Sequence[Chunk], missed: MissedDraws) -> None:
         if missed.happened or any(chunk.observations.drew for chunk in self.chunks):
             generators.spend_seed()
-        probe = self._probe.observations if self._probe in chunks and self._probe is not None else None
+        probe = self._probe.observations if self._probe is not None and self._probe in chunks else None
         others = [chunk.observations for chunk in chunks if chunk is not self._probe]
         try:
             self.learner.conclude(probe, others, missed.happened)
@@ -282,9 +278,3 @@ class Step:
                 self.engine.warnings.unrepeatable_draw()
         finally:  # a warning may have been turned into an error
             update_running_statistics(chunk.observations.moments for chunk in chunks)
-
-
-def _last_turns(schedule: Schedule) -> dict[int, Turn]:
-    """For each worker, a turn that belongs to no chunk."""
-    placement = schedule.placement
-    return {worker: Turn(placement.index(worker), W, schedule.chunks) for worker in set(placement)}

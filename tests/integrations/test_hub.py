@@ -57,6 +57,22 @@ def assert_same_tokens(plain, pipe, inputs):
         assert torch.equal(pipe.generate(**options), plain.generate(**options))
 
 
+def test_distilgpt2_trains_and_generates_by_turns(accelerators):
+    """Its tied head is large enough to get the second device to itself, or nearly."""
+    name = "distilbert/distilgpt2"
+    plain, pipe = both(hf.AutoModelForCausalLM, name, accelerators[:2])
+    encoding, prompts = encoded(name, TEXTS, "right"), encoded(name, TEXTS, "left")
+    batch = {**encoding, "labels": labels_of(encoding)}
+    optimizers = [torch.optim.SGD(model.parameters(), lr=1e-3) for model in (plain, pipe.model)]
+    for rows in (3, 1, 3):
+        assert_same_step(plain, pipe, {key: value[:rows] for key, value in batch.items()})
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_same_tokens(plain, pipe, prompts)
+    assert pipe.verify(batch)
+
+
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", CHAT])
 def test_causal_models(accelerators, name):
     plain, pipe = both(hf.AutoModelForCausalLM, name, accelerators)

@@ -11,7 +11,8 @@ from torch import nn
 
 from pipehelper import _torch
 from pipehelper.batch import first_device, map_tensors
-from pipehelper.runtime.context import ChunkContext, LayerHook, Observations, StepConfig
+from pipehelper.runtime.config import StepConfig
+from pipehelper.runtime.context import ChunkContext, LayerHook
 from pipehelper.runtime.instrument.instrumentation import Instrumentation
 from pipehelper.runtime.interrupts import restoring_thread_state
 from pipehelper.runtime.layers import generators
@@ -22,6 +23,7 @@ from pipehelper.runtime.layers.rng import ChunkRNG, RNGPolicy
 from pipehelper.runtime.memory.arguments import PendingArgs
 from pipehelper.runtime.memory.clones import InputClones
 from pipehelper.runtime.memory.parameters import ParameterStore
+from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.cache import Known
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.reach import self_contained

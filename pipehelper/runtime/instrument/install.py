@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipehelper import _torch
 from pipehelper.placement import Plan
 from pipehelper.placement.discover.layers import companions
-from pipehelper.runtime.context import Layer
+from pipehelper.runtime.config import Layer
 from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
 from pipehelper.runtime.instrument.wrappers import ModuleWrapper
 from pipehelper.runtime.layers.batch_norm import BatchNormForward
@@ -31,6 +31,9 @@ class Installation:
         self.instrumentation = Instrumentation(links, devices, bool(plan.recomputed))
         self._wrapped: list[tuple[weakref.ref[nn.Module], torch.device, Layer | None]] = []
         self._fusing: list[tuple[weakref.ref[nn.Module], int | None]] = []
+        self._workers = {
+            name: stage.worker for stage in reversed(plan.stages) for name in (*stage.layers, *stage.others)
+        }
 
         remove_forwards(model)
         for module in model.modules():
@@ -53,9 +56,7 @@ class Installation:
             slot = _torch.COMPILED_CALL if vars(module).get(_torch.COMPILED_CALL) else "forward"
             front = vars(module).get(slot)
             # Another pipeline on a model that shares this module may have removed it, or compiling hidden it.
-            is_removed = front is None or (
-                isinstance(front, Forward) and not isinstance(front, ModuleWrapper)
-            )
+            is_removed = isinstance(front, Forward | None) and not isinstance(front, ModuleWrapper)
             if is_removed or (layer is not None and _torch.is_compiled(front)):
                 front = ModuleWrapper(module, self.instrumentation, device, layer, slot)
             any_compiled |= isinstance(front, ModuleWrapper) and front.compiled
@@ -68,6 +69,14 @@ class Installation:
             for reference, worker in self._fusing
             if (module := reference()) is not None
             and (weight := _torch.own_parameters(module).get("weight")) is not None
+        }
+
+    def homes(self) -> dict[Tensor, int]:
+        """The first worker that holds each parameter."""
+        return {
+            parameter: self._workers[layer.name]
+            for module, layer in reversed(self.instrumentation.layers())
+            for parameter in module.parameters()
         }
 
     def _wrap(self, module: nn.Module, device: torch.device, layer: Layer | None) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from pipehelper._pickling import Stored
 from pipehelper.placement.devices import CPU
-from pipehelper.runtime.context import Layer
+from pipehelper.runtime.config import Layer
 from pipehelper.runtime.layers.generators import generators_of
 from pipehelper.runtime.memory.links import Links
 from pipehelper.runtime.probe.cache import FactsCache

@@ -11,7 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from pipehelper import _torch
 from pipehelper._warn import warn
 from pipehelper.placement import is_measuring
-from pipehelper.runtime.context import Layer, thread
+from pipehelper.runtime.config import Layer
+from pipehelper.runtime.context import thread
 from pipehelper.runtime.instrument.direct import call_directly
 from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
 from pipehelper.runtime.layer_call import call_layer

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from pipehelper import _torch
-from pipehelper.runtime.context import Layer, LayerCall, LayerHook, Proceed
+from pipehelper.runtime.config import Layer
+from pipehelper.runtime.context import LayerCall, LayerHook, Proceed
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.replay_log import ReplayLog
 from pipehelper.runtime.layers.replay_state import ReplayState

@@ -22,10 +22,11 @@ from torch import Tensor
 
 from pipehelper import _torch
 from pipehelper.placement.devices import CPU
-from pipehelper.runtime.context import LayerCall, LayerHook, Observations, Proceed, thread
+from pipehelper.runtime.context import LayerCall, LayerHook, Proceed, thread
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.generators import GeneratorLock, next_seed
 from pipehelper.runtime.layers.replay_log import ReplayLog
+from pipehelper.runtime.observations import Observations
 
 Draws = Mapping[Hashable, frozenset[torch.device]]
 """For each segment that was watched, the devices on which it drew."""

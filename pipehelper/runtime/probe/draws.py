@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from pipehelper.placement import Plan
 from pipehelper.placement.devices import CPU
-from pipehelper.runtime.context import Observations
 from pipehelper.runtime.layers.generators import States, generators_of
 from pipehelper.runtime.layers.rng import RNGPolicy
+from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.facts import ModelFacts
 
 

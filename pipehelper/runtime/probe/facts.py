@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pipehelper.runtime.context import Observations
 from pipehelper.runtime.executor.cursor import longest_path
 from pipehelper.runtime.layers.rng import Draws
+from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.recorder import ProbeReport
 
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 from torch import nn
 
 from pipehelper.placement import Plan
-from pipehelper.runtime.context import Layer, Observations
+from pipehelper.runtime.config import Layer
 from pipehelper.runtime.executor.cursor import longest_path
 from pipehelper.runtime.layers.replay_state import expert_holders
+from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.cache import FactsCache, Known, Miss
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.mutation import MutationDetector
@@ -22,7 +23,7 @@ from pipehelper.schedules.traits import traits
 
 
 class Learner:
-    """`ragged` names the dimensions in which the step's chunks differ.
+    """`ragged` has the dimensions in which the step's chunks differ.
 
     Attributes:
         needs_probe: Whether nothing was known about this kind of call.

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from pipehelper.runtime.context import LayerCall, LayerHook, Observations
+from pipehelper.runtime.context import LayerCall, LayerHook
+from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.snapshot import Snapshot
 
 

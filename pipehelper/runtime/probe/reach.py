@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper.batch.tree import SCALARS
-from pipehelper.runtime.context import Layer
+from pipehelper.runtime.config import Layer
 from pipehelper.runtime.layers.forward import Forward
 
 _DEPTH = 4  # the references that are followed from a module

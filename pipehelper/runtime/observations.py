@@ -1,0 +1,45 @@
+"""What a chunk sees of the model. It is merged into the `ModelFacts` once all chunks have stopped."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(slots=True)
+class Observations:
+    """What one chunk has seen of the model. Only its own thread writes here; the step reads it between runs.
+
+    Attributes:
+        visits: The stages that it went through.
+        draws: For each RNG segment that it watched, the devices whose default generators were used.
+        late_draws: The same for segments that were not expected to draw, and were given private generators.
+        drew: Whether it used its seed.
+        drew_in_backward: Whether its backward pass drew too, other than in a replay.
+        checkpoints: Whether it entered a checkpoint of the model's own.
+        reentrant: Whether one of those may run a backward pass of its own.
+        needs_device_mode: For each layer that it watched, whether that met another device's tensor.
+        device_error: Whether a layer that it did not watch met one, and raised.
+        changed: The names of the model's attributes that it saw change, in order.
+        ignored: The indexes that its classification losses ignored.
+        denominators: What each of those that takes a mean divides by, if it was asked to count.
+        moments: The statistics of its calls of BatchNorm.
+    """
+
+    visits: Sequence[int] = ()
+    draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
+    late_draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
+    drew: bool = False
+    drew_in_backward: bool = False
+    checkpoints: bool = False
+    reentrant: bool = False
+    needs_device_mode: dict[str, bool] = field(default_factory=dict)
+    device_error: bool = False
+    changed: dict[str, None] = field(default_factory=dict)
+    ignored: set[int] = field(default_factory=set)
+    denominators: list[Tensor] = field(default_factory=list)
+    moments: list[Any] = field(default_factory=list)
