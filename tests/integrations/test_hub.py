@@ -58,7 +58,7 @@ def assert_same_tokens(plain, pipe, inputs):
 
 
 def test_distilgpt2_trains_and_generates_by_turns(accelerators):
-    """Its tied head is large enough to get the second device to itself, or nearly."""
+    """Its head is tied to the embedding, which is on the other device."""
     name = "distilbert/distilgpt2"
     plain, pipe = both(hf.AutoModelForCausalLM, name, accelerators[:2])
     encoding, prompts = encoded(name, TEXTS, "right"), encoded(name, TEXTS, "left")

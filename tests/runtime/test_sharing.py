@@ -171,3 +171,23 @@ def test_what_the_user_replaces_is_freed_at_once(devices, what):
         gc.enable()
     pipe.forward_backward(pairs(), squared_error)
     assert model[0].weight.grad is not None
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_tensor_that_layers_pass_through_stays_one_tensor(accelerators, mode):
+    class InPlace(nn.Linear):
+        def forward(self, x, same):
+            x.add_(super().forward(x.tanh()))
+            return x.add_(same.tanh())
+
+    def run(model, x):
+        x = first = x.clone()
+        for layer in model.layers:
+            x = layer(x, first)
+        return x + first
+
+    model, x = Stack([InPlace(WIDTH, WIDTH) for _ in range(4)], run), pairs()[0]
+    expected = model(x).detach()
+    pipe = pipeline(model, accelerators)
+    with mode():
+        torch.testing.assert_close(pipe(x), expected, rtol=1e-4, atol=1e-5)

@@ -114,13 +114,15 @@ class DeviceModeInLayers(LayerHook):
             return False
         if was_needed is None or layer.name not in self._self_contained or call.device != layer.device:
             return True
+        tensors = []
         for leaf in leaves((*call.args, *call.kwargs.values())):
             if isinstance(leaf, Tensor):
+                tensors.append(leaf)
                 if leaf.device != call.device and leaf.dim():
                     return True
             elif type(leaf) not in _HOLD_NO_TENSOR and not is_cache(type(leaf)):
                 return True  # we move no tensors that such an object holds
-        return False
+        return call.context.activations.has_twins(tensors)  # the mode repeats a write to one on the other
 
 
 def operands_of(args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -70,7 +70,11 @@ class LinearForward(Forward):
             device, dtype = x.device, weight.dtype
             cast = torch.is_autocast_enabled(device.type) and dtype in _CASTABLE and x.dtype in _CASTABLE
             fused = weight in config.fused and weight.requires_grad and torch.is_grad_enabled()
-            if (cast or fused) and device in (weight.device, context.device) and _is_dense(x):
+            # The weight comes to the input where the device mode would bring it there too.
+            stays = device in (weight.device, context.device) or (
+                config.takes_turns and context.in_checkpoint()
+            )
+            if (cast or fused) and stays and _is_dense(x):
                 if cast:
                     dtype = torch.get_autocast_dtype(device.type)
                     x = x.to(dtype)

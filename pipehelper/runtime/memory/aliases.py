@@ -14,7 +14,7 @@ def alias_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """The distinct tensors, grouped so that those whose memory may overlap are together."""
     by_storage: dict[object, list[Tensor]] = {}
     for tensor in {id(tensor): tensor for tensor in tensors}.values():
-        key = (_torch.storage_id(tensor), tensor.dtype) if _is_plain(tensor) else id(tensor)
+        key = (_torch.storage_id(tensor), tensor.dtype) if is_plain(tensor) else id(tensor)
         by_storage.setdefault(key, []).append(tensor)
     groups: list[list[Tensor]] = []
     for sharing in by_storage.values():
@@ -32,14 +32,14 @@ def alias_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def has_gaps(tensor: Tensor) -> bool:
     """Whether it spans more memory than it has elements, as a column of a matrix does."""
-    if not _is_plain(tensor) or tensor.is_contiguous() or 0 in tensor.stride():
+    if not is_plain(tensor) or tensor.is_contiguous() or 0 in tensor.stride():
         return False
     return _end(tensor) - _start(tensor) > tensor.numel()
 
 
 def clone_group(group: Sequence[Tensor]) -> list[Tensor]:
     """Copies that have the strides of the originals, and overlap as they do."""
-    if len(group) == 1 and (not _is_plain(group[0]) or group[0].is_contiguous()):
+    if len(group) == 1 and (not is_plain(group[0]) or group[0].is_contiguous()):
         return [group[0].clone()]
     start = min(map(_start, group))
     source = max(group, key=lambda tensor: tensor.requires_grad)
@@ -72,7 +72,8 @@ def views_like(group: Sequence[Tensor], copy: Tensor, start: int) -> list[Tensor
     ]
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its storage, offset and strides say where all its values are."""
     is_strided = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     return is_strided and tensor.numel() > 0 and not (tensor.is_conj() or _torch.is_transformed(tensor))
 

@@ -67,9 +67,8 @@ class PendingArgs:
         """The tensor's copy, or the tensor itself while that has yet to be made."""
         source = tensor.device
         if source == self._device:
-            # An inference tensor counts no versions, so we could not tell that the layer wrote to it.
             if tensor.is_inference():
-                self._cache.before_write(tensor)
+                self._cache.may_be_written(tensor)
             return tensor
         if (self._spare_host and source == CPU) or tensor.is_meta:
             return tensor
