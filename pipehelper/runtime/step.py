@@ -121,7 +121,7 @@ class Step:
         try:
             if backward:
                 self.gradients.adopt((w, home) for w, home in self._fused.items() if home is not None)
-            homes = engine.installation.homes() if backward and self.facts.reentrant else {}
+            homes = engine.installation.homes(only_shared=not self.facts.reentrant) if backward else {}
             with accumulated_by_worker(homes):
                 self._execute(run, jobs | last_jobs, over)
         finally:

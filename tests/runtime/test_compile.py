@@ -1,6 +1,7 @@
 """Compiled layers run inside the wrappers."""
 
 import copy
+import itertools
 import threading
 
 import pytest
@@ -19,11 +20,12 @@ def backend():
 
         def run(*inputs):
             backend.calls.append(None)
+            backend.on_call()
             return graph(*inputs)
 
         return run
 
-    backend.graphs, backend.calls = 0, []
+    backend.graphs, backend.calls, backend.on_call = 0, [], lambda: None
     yield backend
     torch.compiler.reset()
 
@@ -65,10 +67,12 @@ def test_compiled_layers_overlap_and_compile_once(devices, backend, how, when):
     if when == "after":
         compile_layers()
     pipe.forward_backward(batch, support.language_loss)
-    with pipe.profile() as profile:
-        pipe.forward_backward(batch, support.language_loss)
+    # The second and third calls are the next chunk in the first stage and the first chunk in the next.
+    barrier, numbers, met = threading.Barrier(2, timeout=20), itertools.count(), []
+    backend.on_call = lambda: next(numbers) in (1, 2) and met.append(barrier.wait())
+    pipe.forward_backward(batch, support.language_loss)
 
-    assert all(profile.busy)
+    assert len(met) == 2
     assert 1 <= backend.graphs <= 2
     assert len(backend.calls) == 2 * 4 * 2
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):

@@ -191,3 +191,30 @@ def test_a_tensor_that_layers_pass_through_stays_one_tensor(accelerators, mode):
     pipe = pipeline(model, accelerators)
     with mode():
         torch.testing.assert_close(pipe(x), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_weights_can_still_be_swapped_after_a_step(devices):
+    """PyTorch converts tensor subclasses so, and refuses a tensor that anybody refers to weakly."""
+    model = layers_with(lambda: [nn.BatchNorm1d(WIDTH).eval()])
+    pipe = pipeline(model, devices[:2], recompute=True)
+    pipe.forward_backward(pairs(), squared_error)
+    model.zero_grad()
+    for tensor in (model[0][0].weight, model[0][1].running_mean):
+        torch.utils.swap_tensors(tensor, copy.deepcopy(tensor))
+    assert pipe.forward_backward(pairs(), squared_error).loss.isfinite()
+
+
+def test_a_tied_weight_whose_first_use_some_chunks_skip_repeats_exactly():
+    def run(model, x):
+        for layer in model.layers[1:] if x[0, 0] > 0 else model.layers:
+            x = layer(x)
+        return x
+
+    model, batch = Stack(layers_with(lambda: [nn.Tanh(), jitter(0)]), run), pairs(32)
+    model.layers[3][0].weight = model.layers[0][0].weight
+    pipe, found = pipeline(model, ["cpu"] * 4, chunks=16, schedule="1f1b"), []
+    for _ in range(8):
+        model.zero_grad()
+        pipe.forward_backward(batch, squared_error)
+        found.append(gradients(model))
+    assert_identical(found[1:], found[:-1])

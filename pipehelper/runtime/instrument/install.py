@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,14 @@ from pipehelper.runtime.layers.linear import LinearForward, is_plain_linear
 from pipehelper.runtime.memory.links import Links, at_home
 
 
+class _Home(NamedTuple):
+    """The first module that holds a parameter, its name there, and that module's worker."""
+
+    module: weakref.ref[nn.Module]
+    key: str
+    worker: int
+
+
 class Installation:
     """The wrappers of one pipeline. They replace any that an earlier pipeline left on the model."""
 
@@ -31,9 +40,7 @@ class Installation:
         self.instrumentation = Instrumentation(links, devices, bool(plan.recomputed))
         self._wrapped: list[tuple[weakref.ref[nn.Module], torch.device, Layer | None]] = []
         self._fusing: list[tuple[weakref.ref[nn.Module], int | None]] = []
-        self._workers = {
-            name: stage.worker for stage in reversed(plan.stages) for name in (*stage.layers, *stage.others)
-        }
+        self._homes, self._shared = _homes(model, plan)
 
         remove_forwards(model)
         for module in model.modules():
@@ -71,12 +78,14 @@ class Installation:
             and (weight := _torch.own_parameters(module).get("weight")) is not None
         }
 
-    def homes(self) -> dict[Tensor, int]:
-        """The first worker that holds each parameter."""
+    def homes(self, only_shared: bool) -> dict[Tensor, int]:
+        """The first worker that holds each parameter, or each of those that several workers hold."""
         return {
-            parameter: self._workers[layer.name]
-            for module, layer in reversed(self.instrumentation.layers())
-            for parameter in module.parameters()
+            parameter: worker
+            for reference, key, worker in (self._shared if only_shared else self._homes)
+            if (module := reference()) is not None
+            and not _torch.is_scripted(module)
+            and (parameter := _torch.own_parameters(module).get(key)) is not None
         }
 
     def _wrap(self, module: nn.Module, device: torch.device, layer: Layer | None) -> None:
@@ -128,6 +137,20 @@ def _layers(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Layer]]:
         distinct = tuple(stages[:1] if len(set(stages)) == 1 else stages)
         uncast = any(map(_has_uncast_weights, module.modules()))
         yield module, Layer(name, device, distinct, opens.get(name), name in plan.recomputed, uncast)
+
+
+def _homes(model: nn.Module, plan: Plan) -> tuple[list[_Home], list[_Home]]:
+    """Those of all parameters, and those of the parameters that several workers hold."""
+    homes: dict[Tensor, _Home] = {}
+    shared: dict[Tensor, _Home] = {}
+    for stage in plan.stages:
+        for name in (*stage.layers, *stage.others):
+            for module in model.get_submodule(name).modules():
+                for key, parameter in module.named_parameters(recurse=False):
+                    home = homes.setdefault(parameter, _Home(weakref.ref(module), key, stage.worker))
+                    if home.worker != stage.worker:
+                        shared[parameter] = home
+    return list(homes.values()), list(shared.values())
 
 
 def _holders(layers: list[Layer], first: torch.device) -> dict[str, torch.device]:

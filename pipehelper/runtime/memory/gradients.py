@@ -187,8 +187,9 @@ def accumulators_pinned(parameters: Iterable[Tensor]) -> Iterator[None]:
 def accumulated_by_worker(homes: Mapping[Tensor, int]) -> Iterator[None]:
     """Let only a parameter's own worker add to its `.grad`. The others add to their buffers.
 
-    Autograd normally adds to `.grad` once for each chunk. Under reentrant checkpoints it does so after each
-    of them, so two workers that share a weight would add in whichever order their threads happen to run.
+    Autograd adds to `.grad` after the first use in the chunk, which may be another worker's if the chunk
+    skips a layer, and after each reentrant checkpoint. Two workers that share a weight would then add in
+    whichever order their threads happen to run, and the step would not repeat exactly.
     """
     homes = {parameter: worker for parameter, worker in homes.items() if can_bypass_autograd(parameter)}
     with accumulators_pinned(homes), ExitStack() as stack:

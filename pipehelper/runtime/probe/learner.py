@@ -125,7 +125,7 @@ class Learner:
         return any(stage.device.type != "cpu" for stage in self._plan.stages)
 
     def _new_detector(self, overlapping: bool = False) -> MutationDetector:
-        layers = [module for module, layer in self._layers if layer.stages]
+        layers = [module for module, layer in self._layers if not layer.is_outer]
         return MutationDetector(self._model, layers, overlapping)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
@@ -20,7 +20,7 @@ _DEPTH = 3  # how far below a module's attributes we look
 _MOST_ITEMS = 1000  # a larger container, such as a vocabulary, is watched for its length only
 _PLAIN = (bool, int, float, str, tuple)
 _ABSENT: Any = object()
-_HELD_WEAKLY: Any = object()
+_NOT_HELD: Any = object()
 
 
 class Change(NamedTuple):
@@ -29,7 +29,7 @@ class Change(NamedTuple):
 
 
 class _Container(NamedTuple):
-    """A dict, list, set or deque, and what it held. Tensors and modules are known by their ids alone."""
+    """A dict, list, set or deque, and what it held. Parameters and modules are known by their ids alone."""
 
     name: str
     live: Any
@@ -41,7 +41,7 @@ class _Container(NamedTuple):
     @classmethod
     def read(cls, name: str, live: Any, is_of_module: bool = False) -> _Container:
         values, keys = list(_values(live)), list(live) if isinstance(live, dict) else None
-        kept = [_HELD_WEAKLY if isinstance(value, Tensor | nn.Module) else value for value in values]
+        kept = [_NOT_HELD if isinstance(value, nn.Parameter | nn.Module) else value for value in values]
         return cls(name, live, keys, list(map(id, values)), kept, is_of_module)
 
     def changes(self) -> Iterator[Change]:
@@ -62,17 +62,25 @@ class _Container(NamedTuple):
                 yield Change(qualify(self.name, key), key if is_plain and self.is_of_module else None)
 
 
+class _Slot(NamedTuple):
+    """Where a tensor is kept. A weak reference would make `torch.utils.swap_tensors` refuse the tensor."""
+
+    name: str
+    table: Mapping[Any, Any]
+    key: Any
+
+
 class Snapshot:
     """The attributes of some modules, with what lies in their lists, dicts and plain objects.
 
-    It keeps no module or tensor alive, so weights that the user replaces are freed at once.
+    It keeps no module or parameter alive, so weights that the user replaces are freed at once.
     """
 
     def __init__(self, modules: Iterable[tuple[str, nn.Module]], buffers: bool = True) -> None:
         self._containers: list[_Container] = []
         self._large: list[tuple[str, Collection[Any], int]] = []
-        self._tensors: list[tuple[str, weakref.ref[Tensor]]] = []
-        self._parameters: list[tuple[str, weakref.ref[Tensor]]] = []
+        self._tensors: list[_Slot] = []
+        self._parameters: list[_Slot] = []
         self._modules: list[weakref.ref[nn.Module]] = []
         self._freed_module: str | None = None
         self._seen: set[int] = set()
@@ -102,21 +110,14 @@ class Snapshot:
             (self._parameters, self._read_trains(), self._trains, ".requires_grad"),
         ):
             if now != before:
-                triples = zip(tensors, now, before, strict=True)
-                names += [
-                    name + suffix * (new is not _ABSENT) for (name, _), new, old in triples if new != old
-                ]
+                slots = zip(tensors, now, before, strict=False)  # a module may be freed at any time
+                names += [slot.name + suffix for slot, new, old in slots if new != old and new is not _ABSENT]
         return list(dict.fromkeys(names))
 
     def changes_between_calls(self) -> list[Change]:
         """The attributes that were set. Writes to tensors, as by an optimizer, are accepted."""
         self.accept_writes()
-        found = self._set_attributes()
-        # A tensor that has been freed was replaced, even if the new one happens to have its id.
-        for tensors, values in ((self._tensors, self._versions), (self._parameters, self._trains)):
-            if _ABSENT in values:
-                found += [Change(name) for (name, _), x in zip(tensors, values, strict=True) if x is _ABSENT]
-        return list(dict.fromkeys(found))
+        return self._set_attributes()
 
     def _set_attributes(self) -> list[Change]:
         found = [] if self._freed_module is None else [Change(self._freed_module)]
@@ -137,30 +138,33 @@ class Snapshot:
         self._flat = live, list(map(len, ids)), filled, list(chain.from_iterable(ids))
 
     def _read_versions(self) -> list[Any]:
-        return [_ABSENT if (tensor := ref()) is None else _torch.version(tensor) for _, ref in self._tensors]
+        found = (table.get(key) for _, table, key in self._tensors)
+        return [_torch.version(x) if isinstance(x, Tensor) else _ABSENT for x in found]
 
     def _read_trains(self) -> list[Any]:
-        return [_ABSENT if (weight := ref()) is None else weight.requires_grad for _, ref in self._parameters]
+        return [getattr(table.get(key), "requires_grad", _ABSENT) for _, table, key in self._parameters]
 
     def _add_module(self, name: str, module: nn.Module, with_buffers: bool) -> None:
         self._modules.append(weakref.ref(module, partial(_on_module_freed, weakref.ref(self), name)))
         attributes = vars(module)
         self._containers.append(_Container.read(name, attributes, is_of_module=True))
-        for key, value in attributes.items():
+        for key in attributes:
             if key not in _built_in():
-                self._add(qualify(name, key), value, _DEPTH)
+                self._add(qualify(name, key), attributes, key, _DEPTH)
         members, buffers, hooks = _torch.registries(module)
         buffers = buffers if with_buffers else {}
         self._containers += [_Container.read(name, table) for table in (*members, buffers)]
         self._containers += [_Container.read(qualify(name, "hooks"), table) for table in hooks]
-        self._parameters += [(key, weakref.ref(p)) for key, p in module.named_parameters(name, recurse=False)]
-        for key, buffer in buffers.items():
-            self._add(qualify(name, key), buffer, 0)
+        parameters = _torch.own_parameters(module)
+        self._parameters += [_Slot(qualify(name, key), parameters, key) for key in parameters]
+        for key in buffers:
+            self._add(qualify(name, key), buffers, key, 0)
 
-    def _add(self, name: str, value: Any, depth: int) -> None:
+    def _add(self, name: str, table: Mapping[Any, Any], key: Any, depth: int) -> None:
+        value = table[key]
         if isinstance(value, Tensor):
             if not isinstance(value, nn.Parameter):
-                self._tensors.append((name, weakref.ref(value)))
+                self._tensors.append(_Slot(name, table, key))
             return
         if not depth or callable(value) or id(value) in self._seen:
             return
@@ -172,14 +176,16 @@ class Snapshot:
             self._large.append((name, items, len(items)))
             return
         self._containers.append(_Container.read(name, items))
-        for key, item in list(items.items() if isinstance(items, dict) else enumerate(items)):
-            self._add(qualify(name, key), item, depth - 1)
+        entries = items if isinstance(items, dict) else dict(enumerate(items))
+        for inner in list(entries):
+            self._add(qualify(name, inner), entries, inner, depth - 1)
 
     def _let_go(self, module: str) -> None:
         """The containers include a freed module's table of weights, which would keep those alive."""
         self._freed_module = self._freed_module or module
-        self._containers, self._large = [], []
+        self._containers, self._large, self._tensors, self._parameters = [], [], [], []
         self._index()
+        self.accept_writes()
 
 
 def _on_module_freed(snapshot: weakref.ref[Snapshot], name: str, _: object) -> None:
