@@ -154,8 +154,9 @@ class Chunk:
             if recorder is not None:
                 self.report = recorder.finish(self.output, loss)
             cursor.end_turn()
-        context.activations.synchronize()
-        context.activations.drop_graphs()
+        if run.step.moves:
+            context.activations.synchronize()
+            context.activations.drop_graphs()
         self.observations.visits = cursor.visits
         if not run.thread_state.grad:
             self._release_graph()

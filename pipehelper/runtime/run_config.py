@@ -18,7 +18,6 @@ from pipehelper.runtime.executor.cursor import Route
 from pipehelper.runtime.executor.thread_state import ThreadState
 from pipehelper.runtime.layers.checkpoints import OwnCheckpoints
 from pipehelper.runtime.layers.device_mode import DeviceModeInLayers
-from pipehelper.runtime.layers.generators import chunk_seed
 from pipehelper.runtime.layers.recompute import Recompute
 from pipehelper.runtime.layers.rng import ChunkRNG, RNGPolicy
 from pipehelper.runtime.memory.clones import InputClones
@@ -97,7 +96,7 @@ class RunConfig:
         hooks.append(OwnCheckpoints(self.skipped))
         if self.plan.recomputed:
             hooks.append(Recompute(self.clones, self.skipped))
-        hooks.append(ChunkRNG(chunk_seed(self.seed, chunk), self.rng, seen))
+        hooks.append(ChunkRNG(self.seed, chunk, self.rng, seen))
         if self.watches_functions:
             hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode, self.is_probe))
         return hooks

@@ -23,6 +23,7 @@ from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.batch_norm import update_running_statistics
 from pipehelper.runtime.layers.linear import worth_fusing
 from pipehelper.runtime.layers.replay_state import ReplayState
+from pipehelper.runtime.layers.rng import intercept_late_draws
 from pipehelper.runtime.memory.clones import InputClones
 from pipehelper.runtime.memory.gradients import Gradients, accumulated_by_worker
 from pipehelper.runtime.memory.parameters import ParameterStore
@@ -257,6 +258,8 @@ class Step:
         return Schedule(schedule.placement, schedule.chunks, tuple(orders)), jobs
 
     def _execute(self, run: RunConfig, jobs: dict[Turn, Job], over: Sequence[Turn]) -> None:
+        if run.rng.intercepts:
+            intercept_late_draws()
         try:
             run.route.executor.run(jobs, over, self.engine.timeout, self._describe_running)
         finally:

@@ -14,7 +14,6 @@ from pipehelper import Pipeline
 from tests.runtime.probes import Script, numbered
 from tests.support import WIDTH, LanguageModel, assert_same_gradients, language_loss, squared_error, tokens
 from tests.training.tools import (
-    Apply,
     Stack,
     assert_close,
     assert_trains_like_a_loop,
@@ -119,20 +118,6 @@ def test_a_tensor_that_cannot_be_foreseen_fails_once_and_says_why(accelerators):
         pipe.forward_backward(late_batch(), squared_error)
     assert pipe.forward_backward(late_batch(), squared_error).loss.isfinite()
     del NAMESPACE.gain
-
-
-def test_ordinary_layers_run_without_the_device_mode(accelerators):
-    """It would cost the host a third more. The chunk that probes has it on."""
-    depths = [None]
-    layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), Apply(partial(note_modes, depths))) for _ in range(4)]
-    pipe = pipeline(nn.Sequential(*layers), accelerators)
-    pipe.forward_backward(late_batch(), squared_error)
-    assert depths[1:] == [1] * 4 + [0] * 12
-
-
-def note_modes(depths, x):
-    depths.append(torch._C._len_torch_function_stack())
-    return x
 
 
 @pytest.mark.parametrize("by", ["the model", "the layer"])

@@ -1,6 +1,7 @@
 """Unmodified GPT-2, Llama and T5 on padded batches."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -54,3 +55,18 @@ def test_loss_and_gradients_are_the_whole_batchs(devices, build):
     output.loss.backward()
     torch.testing.assert_close((output.loss, output.logits), (expected.loss, expected.logits))
     assert_same_gradients(model, reference)
+
+
+def note_modes(depths, *_):
+    depths.append(torch._C._len_torch_function_stack())
+
+
+@pytest.mark.parametrize("build", [gpt2, llama])
+def test_their_layers_run_without_the_device_mode(accelerators, build):
+    """It would cost the host a quarter more. Only the chunk that probes has it on."""
+    model, depths, ids = build(), [None], torch.randint(2, 50, (4, 5))
+    for name, module in model.named_modules():
+        if name.endswith(".mlp"):
+            module.register_forward_hook(partial(note_modes, depths))
+    Pipeline(model, accelerators[:2], chunks=4).forward_backward({"input_ids": ids, "labels": ids})
+    assert depths[1:] == [1] * 4 + [0] * 12

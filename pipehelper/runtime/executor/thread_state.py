@@ -30,6 +30,8 @@ class ThreadState:
             # A checkpoint around the call knows tensors by their order, and overlapping chunks have none.
             self.saved_tensor_hooks = None
         self._modes = _torch.active_modes()
+        unusual = self.inference or self.autocast or self.saved_tensor_hooks or any(self._modes)
+        self._is_usual = self.grad and not unusual
         self._caller_threads = torch.get_num_threads()
         self._threads = max(1, self._caller_threads // max(1, sum(d.type == "cpu" for d in devices)))
 
@@ -37,6 +39,9 @@ class ThreadState:
     def forward(self) -> Iterator[None]:
         """Run a forward pass on this worker thread as the caller would."""
         self.apply()
+        if self._is_usual and torch.is_grad_enabled():  # the worker is like the caller already
+            yield
+            return
         with ExitStack() as stack:
             if self.inference:
                 stack.enter_context(torch.inference_mode())

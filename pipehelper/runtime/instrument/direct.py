@@ -100,9 +100,8 @@ def _run(
     if instrumentation.recomputes:
         hooks.append(Recompute(InputClones()))
     if seeded:
-        seed = generators.chunk_seed(generators.peek_seed(), 0)
         policy = RNGPolicy(instrumentation.generators, watches_all=True)
-        hooks.append(ChunkRNG(seed, policy, seen))
+        hooks.append(ChunkRNG(generators.peek_seed(), 0, policy, seen))
     if moves:
         hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode))
     context = ChunkContext(config, seen, device)

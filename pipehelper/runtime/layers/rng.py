@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,18 +68,21 @@ class RNGPolicy:
 class ChunkRNG(LayerHook):
     """One chunk's chain of segments."""
 
-    def __init__(self, seed: int, policy: RNGPolicy, observations: Observations) -> None:
-        self._seed, self._policy, self._seen = seed, policy, observations
+    def __init__(self, step_seed: int, chunk: int, policy: RNGPolicy, observations: Observations) -> None:
+        self._origin, self._policy, self._seen = (step_seed, chunk), policy, observations
         # A checkpoint saves the generators, so its replay needs them all to have been ours.
         self._takes_all = policy.watches_all or (policy.checkpoints and policy.contended)
         self.only_in_checkpoints = policy.is_idle
-        if policy.intercepts:
-            _torch.intercept_draws(_generator_for)
         self._name: Hashable = None  # of the segment that is running
         self._seeded: _Seeded | None = None
         self._private: dict[torch.device, torch.Generator] = {}
         self._late_draws: ReplayLog[Tensor | None] = ReplayLog()
         self._backward_lock: GeneratorLock | None = None
+
+    @cached_property
+    def _seed(self) -> int:
+        """That of the latest segment. Most chunks never need one."""
+        return generators.chunk_seed(*self._origin)
 
     def before_forward(self) -> None:
         self._begin("", self._advance())
@@ -92,7 +96,7 @@ class ChunkRNG(LayerHook):
         if call.is_replay:
             return self._replay(proceed, call)
         if self._seen.checkpoints:
-            _torch.intercept_draws(_generator_for)
+            intercept_late_draws()
         self._begin(call.layer.name, self._seed, call)
         output = proceed(call)
         self._end()
@@ -218,6 +222,10 @@ class _Seeded:
         )
         self._lock.release()
         return used if self._watched else None
+
+
+def intercept_late_draws() -> None:
+    _torch.intercept_draws(_generator_for)
 
 
 def _generator_for(device: torch.device) -> torch.Generator | None:

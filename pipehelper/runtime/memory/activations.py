@@ -90,13 +90,13 @@ class ActivationCache:
     def synchronize(self) -> None:
         """Repeat each write to an original or to a copy on the others. A copy may have copies in turn."""
         while self._copies or self._outdated:
-            while any([self._write_back(key) for key in list(self._copies)]):
+            while any(list(map(self._write_back, list(self._copies)))):
                 pass
             for key, copies in list(self._copies.items()):
                 if (original := copies.original()) is not None and copies.version != _torch.version(original):
                     self._drop(key)
             outdated, self._outdated = self._outdated, []
-            if not any([self._refresh(each) for each in outdated]):
+            if not any(list(map(self._refresh, outdated))):
                 return
 
     def has_twins(self, tensors: Sequence[Tensor]) -> bool:

@@ -12,8 +12,11 @@ from pipehelper import _torch
 
 def alias_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """The distinct tensors, grouped so that those whose memory may overlap are together."""
+    distinct = list({id(tensor): tensor for tensor in tensors}.values())
+    if len(distinct) == 1:
+        return [distinct]
     by_storage: dict[object, list[Tensor]] = {}
-    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+    for tensor in distinct:
         key = (_torch.storage_id(tensor), tensor.dtype) if is_plain(tensor) else id(tensor)
         by_storage.setdefault(key, []).append(tensor)
     groups: list[list[Tensor]] = []

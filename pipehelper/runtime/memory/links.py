@@ -182,8 +182,10 @@ class _TransferState:
         self._gradients: Transfer | None = None
         self._has_gradient = [False] * len(tensors)
         self._arrival: torch.Event | None
-        with torch.no_grad():
-            self._copies, self._arrival = link.start(tensors, ready)
+        # Detached, because the two autograd nodes stand for the copy.
+        self._copies, self._arrival = link.start(
+            [t.detach() if t.requires_grad else t for t in tensors], ready
+        )
 
     def arrive(self) -> None:
         if self._arrival is not None:

@@ -7,6 +7,7 @@ tied weight, another layer, or a tensor in a closure. So this follows its attrib
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -66,7 +67,7 @@ def _is_foreign(device: torch.device, value: Any) -> bool:
 
 
 def _sets_generators(value: Any) -> bool:
-    is_the_models = type(value) is FunctionType and not _is_torchs(value)
+    is_the_models = type(value) is FunctionType and not _is_general(value)
     return is_the_models and not _SET_GENERATORS.isdisjoint(names_in(value.__code__))
 
 
@@ -95,7 +96,7 @@ def _parts_of(value: Any) -> Iterable[Any]:
     if kind is FunctionType:
         return _variables_of(value)
     if issubclass(kind, type):
-        is_the_models = issubclass(value, nn.Module) and not _is_torchs(value)
+        is_the_models = issubclass(value, nn.Module) and not _is_general(value)
         return [part for name, part in vars(value).items() if name != "__init__"] if is_the_models else ()
     if issubclass(kind, Forward):
         return [value.replaced]
@@ -106,7 +107,7 @@ def _parts_of(value: Any) -> Iterable[Any]:
 
 def _variables_of(function: FunctionType) -> list[Any]:
     """What a function can name, besides its arguments."""
-    if _is_torchs(function):
+    if _is_general(function):
         return []
     names = set(names_in(function.__code__))
     variables = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -119,8 +120,10 @@ def _variables_of(function: FunctionType) -> list[Any]:
     return [*variables, *(space[name] for space in namespaces for name in names if name in space)]
 
 
-def _is_torchs(code: FunctionType | type) -> bool:
-    return (code.__module__ or "").partition(".")[0] == "torch"
+def _is_general(code: FunctionType | type) -> bool:
+    """PyTorch's and Python's own code holds none of a model's tensors."""
+    package = (code.__module__ or "").partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
 
 
 def _is_empty(value: Any) -> bool:
