@@ -132,9 +132,8 @@ class _Trial:
             loss = self._loss(
                 engine.model, map_tensors(lambda t: engine.links.move(t, context.device), batch)
             )
-            with _without_autocast(
-                engine
-            ):  # still in the context, since a checkpoint's replay may mix devices
+            # The backward pass stays in the context, since a checkpoint's replay may mix devices.
+            with _without_autocast(engine):
                 _torch.backward([loss], [torch.full_like(loss, share)])
             return float(loss.detach()) * share
 
