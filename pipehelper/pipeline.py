@@ -22,6 +22,7 @@ from pipehelper.runtime.engine import Engine, refuse_takeover_from_inside
 from pipehelper.runtime.instrument.install import open_links
 from pipehelper.runtime.instrument.wrappers import COMPILE_THE_LAYERS
 from pipehelper.runtime.layers.forward import remove_forwards
+from pipehelper.runtime.state.carried import CarriedState
 from pipehelper.runtime.timing.profile import Profile
 
 if TYPE_CHECKING:
@@ -66,6 +67,8 @@ class Pipeline:
             short.
         timeout: Raise `TimeoutError`, saying who holds and who awaits each device, if no turn ends for this
             many seconds.
+        harmless_state: Attributes that the model changes during a call, but on which no result depends. Give
+            their names as a warning spells them; `*` stands for any text. They then cost no overlap.
 
     Raises:
         ValueError: An argument is wrong, the model cannot fit, or the replicas' models differ. The model is
@@ -90,6 +93,7 @@ class Pipeline:
         compute_loss: ComputeLoss | None = None,
         in_flight: int | Sequence[int] | None = None,
         timeout: float | None = None,
+        harmless_state: str | Iterable[str] = (),
     ) -> None:
         startup = Startup(process_group, devices)
         with startup.together():
@@ -97,6 +101,7 @@ class Pipeline:
             refuse_takeover_from_inside(model)
             if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
                 raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
+            harmless = _names_of_state(harmless_state)
             plan = make_plan(
                 model,
                 devices,
@@ -124,9 +129,8 @@ class Pipeline:
             remove_forwards(model)
             remove_dispatch_hooks(model)
         self._replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
-        self._engine = Engine(
-            model, plan, links, timeout, 0 if self._replicas is None else self._replicas.rank
-        )
+        rank = 0 if self._replicas is None else self._replicas.rank
+        self._engine = Engine(model, plan, links, timeout, rank, harmless)
         wrappers.guard(self, model)
 
     @property
@@ -139,6 +143,11 @@ class Pipeline:
         """What is where. It prints as a table."""
         return self._engine.plan
 
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """Why some calls run uncut, with their loss whole, or one chunk at a time. Each was a warning too."""
+        return tuple(self._engine.warnings.fallbacks)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the model in chunks, and join their outputs on the device of the first input.
 
@@ -146,7 +155,14 @@ class Pipeline:
         until then, so `forward_backward` is the leaner way to train.
         """
         engine = self._engine
-        output = engine.exclusively(lambda: inference.call(engine, self._cut((args, kwargs), call=True)))
+
+        def call() -> Any:
+            try:
+                return inference.call(engine, self._cut((args, kwargs), call=True))
+            except CarriedState:
+                return inference.call(engine, cut((args, kwargs), 1, call=True))
+
+        output = engine.exclusively(call)
         if self._replicas is not None:
             self._replicas.average_after_backward(output)
         return output
@@ -182,7 +198,11 @@ class Pipeline:
             with nullcontext() if replicas is None else replicas.together(normalizer):
                 if replicas is not None and has_no_rows(batch, getattr(self.model, "main_input_name", None)):
                     return training.sit_out(engine, scaler, replicas)
-                return training.run(engine, self._cut(batch), loss, weight, normalizer, scaler, replicas)[0]
+                options = loss, weight, normalizer, scaler, replicas
+                try:
+                    return training.run(engine, self._cut(batch), *options)[0]
+                except CarriedState:
+                    return training.run(engine, cut(batch, 1), *options)[0]
 
         return engine.exclusively(step)
 
@@ -253,6 +273,15 @@ class Pipeline:
 
         main_input = getattr(self.model, "main_input_name", None)
         return cut(batch, self.plan.chunks or by_default, main_input=main_input, call=call)
+
+
+def _names_of_state(given: str | Iterable[str]) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(
+            f'harmless_state takes names of attributes, such as "layers.*.statistics", not {given!r}.'
+        )
+    return names
 
 
 def _refuse_wrappers(model: nn.Module) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pipehelper.batch import Cut, describe, first_device, join, tensors
-from pipehelper.batch.shapes import rows_in_doubt
+from pipehelper.batch import Cut, first_device, join
+from pipehelper.calls.doubts import warn_of_doubtful_rows
 from pipehelper.calls.kinds import kind_of_call
 from pipehelper.loss.weights import default_weights, has_count, revised_weights, scored_weights, share_count
 from pipehelper.runtime import differentiable
@@ -44,21 +44,8 @@ def _joined_outputs(step: Step, pieces: Cut, weights: list[float]) -> Any:
     else:
         outputs = [chunk.output for chunk in step.chunks]
         step.close()
-    _check_rows(engine, pieces, outputs[0])
+    warn_of_doubtful_rows(engine, pieces, outputs[0])
     home = first_device(pieces.chunks[0])
     if home is not None and (engine.instrumentation.moves or home.type != "cpu"):
         outputs = engine.links.move_all(outputs, home)  # caches stay with their layers
     return join(outputs, pieces.rows, dim=pieces.dim, weights=weights, losses=step.facts.probe.loss.outputs)
-
-
-def _check_rows(engine: Engine, pieces: Cut, output: Any) -> None:
-    """Chunks of unequal rows show which dimension follows them. Equal ones may not."""
-    if len(pieces.rows) < 2 or len(set(pieces.rows)) > 1 or pieces.dim:
-        return
-    if doubt := rows_in_doubt(output, pieces.rows[0], tensors(pieces.chunks[0])):
-        name = describe(doubt[0], "output")
-        engine.warnings.once(
-            ("rows", name),
-            f"Each chunk's {name} has shape {list(doubt[1].shape)}, so its rows could be in dimension 0 or "
-            "1. It is joined along 0. If that is wrong, cut the batch into chunks of another size.",
-        )

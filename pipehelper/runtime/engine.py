@@ -6,7 +6,7 @@ import contextvars
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -35,12 +35,18 @@ class Engine:
     """`replica` is this pipeline's rank among its replicas, which draw different numbers from one seed."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, links: Links, timeout: float | None, replica: int = 0
+        self,
+        model: nn.Module,
+        plan: Plan,
+        links: Links,
+        timeout: float | None,
+        replica: int = 0,
+        harmless_state: Sequence[str] = (),
     ) -> None:
         for engine in _engines_of(model):
             engine.close("A newer Pipeline has taken over this one's model. Use the newer one.")
         self.model, self.plan, self.links = model, plan, links
-        self.timeout, self.replica = timeout, replica
+        self.timeout, self.replica, self.harmless_state = timeout, replica, harmless_state
         self.installation = Installation(model, plan, links)
         self.instrumentation = self.installation.instrumentation
         self.pool = ThreadPool()

@@ -19,6 +19,7 @@ _EXPERT_CAPACITY = frozenset({"expert_capacity", "capacity_factor"})  # as route
 class WarnOnce:
     def __init__(self, model: nn.Module) -> None:
         self._given: set[Hashable] = set()
+        self.fallbacks: list[str] = []
         self._norms = weakref.WeakValueDictionary(
             (name, m) for name, m in model.named_modules() if isinstance(m, _torch.BatchNorm)
         )
@@ -34,6 +35,12 @@ class WarnOnce:
         if message is not None and topic not in self._given:
             self._given.add(topic)
             warn(message)
+
+    def fallback(self, topic: Hashable, message: str) -> None:
+        """Like `once`, for a call that has to do without some overlap. The pipeline keeps these."""
+        if topic not in self._given:
+            self.fallbacks.append(message)
+        self.once(topic, message)
 
     def batch_norm(self) -> None:
         if (name := next((name for name, norm in self._norms.items() if mixes_rows(norm)), None)) is not None:
@@ -107,7 +114,7 @@ class WarnOnce:
         )
 
     def process_wide(self, block: str) -> None:
-        self.once(
+        self.fallback(
             block,
             f"The call uses {block}, whose state PyTorch shares among all threads, so its chunks run one at "
             'a time. Pass schedule="sequential" to say that this is meant.',
@@ -116,7 +123,7 @@ class WarnOnce:
     def state(self, names: Sequence[str], overlapped: bool) -> None:
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         late = " It first did so in this step, while chunks overlapped: this step may be wrong." * overlapped
-        self.once(
+        self.fallback(
             ("state", names[0]),
             f"The model changes {', '.join(names[:3])}{more} during a call, and overlapping chunks would "
             f"share that, so they now run one at a time.{late} To overlap them, pass such values as "
