@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pipehelper.batch import Along, Chunks, Whole
     from pipehelper.batch_size import ConstantBatchSize, RampUpBatchSize
     from pipehelper.calls.training import StepResult
-    from pipehelper.calls.verification import Verification
+    from pipehelper.check.verification import Verification
     from pipehelper.checkpoint import load_checkpoint, save_checkpoint
     from pipehelper.helper import PipelineHelper, PipelineWorkItem
     from pipehelper.pipeline import Pipeline
@@ -44,7 +44,7 @@ _HOMES = {
     "placement": ("Plan",),
     "runtime.timing.profile": ("Profile",),
     "calls.training": ("StepResult",),
-    "calls.verification": ("Verification",),
+    "check.verification": ("Verification",),
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

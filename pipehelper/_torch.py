@@ -6,7 +6,7 @@ import inspect
 import logging
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
@@ -68,11 +68,13 @@ def has_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def hooks_suspended(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+    return _emptied(table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
+
+
 @contextmanager
-def hooks_suspended(parameters: Sequence[Tensor]) -> Iterator[None]:
-    tables = [
-        table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks) if table
-    ]
+def _emptied(hook_tables: Iterable[dict[Any, Any] | None]) -> Iterator[None]:
+    tables = [table for table in hook_tables if table]
     kept = [dict(table) for table in tables]
     try:
         for table in tables:
@@ -81,6 +83,14 @@ def hooks_suspended(parameters: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for table, hooks in zip(tables, kept, strict=True):
             table.update(hooks)
+
+
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def accumulation_hooks_suspended(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+    return _emptied(p._post_accumulate_grad_hooks for p in parameters)
 
 
 def registries(
@@ -290,6 +300,15 @@ def in_custom_function() -> bool:
 def backward_fills_every_grad() -> bool:
     """In a backward pass: whether it is a plain `backward()`, with no `inputs` and no `create_graph`."""
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+
+
+def node_number(node: Any) -> int:
+    """Each thread numbers the nodes that it adds to graphs, in order."""
+    return int(node._sequence_nr())
+
+
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def backward_retains_graph() -> bool:

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.batch import Cut, cut
-from pipehelper.calls import generation, inference, training, verification
-from pipehelper.calls.training import ComputeLoss, StepResult
-from pipehelper.calls.verification import Verification
+from pipehelper.calls import generation, inference, training
+from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, StepResult
+from pipehelper.check.checked import CheckedCalls, Weight
+from pipehelper.check.layouts import MostChunks, has_chunks
+from pipehelper.check.verification import Verification, verify
 from pipehelper.placement import Plan, default_chunks, make_plan, most_chunks, place, remove_dispatch_hooks
 from pipehelper.replicas import Replicas, Startup, has_no_rows, wrappers
 from pipehelper.runtime.engine import Engine, refuse_takeover_from_inside
@@ -67,6 +69,9 @@ class Pipeline:
             short.
         timeout: Raise `TimeoutError`, saying who holds and who awaits each device, if no turn ends for this
             many seconds.
+        check: Whether to make every result that of the plain model on the whole batch. The first call of each
+            kind then runs a few rows both whole and cut. That shows how to weigh and join the chunks, and what
+            must run uncut, which `fallbacks` then names.
         harmless_state: Attributes that the model changes during a call, but on which no result depends. Give
             their names as a warning spells them; `*` stands for any text. They then cost no overlap.
 
@@ -93,6 +98,7 @@ class Pipeline:
         compute_loss: ComputeLoss | None = None,
         in_flight: int | Sequence[int] | None = None,
         timeout: float | None = None,
+        check: bool = False,
         harmless_state: str | Iterable[str] = (),
     ) -> None:
         startup = Startup(process_group, devices)
@@ -101,6 +107,8 @@ class Pipeline:
             refuse_takeover_from_inside(model)
             if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
                 raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
+            if not isinstance(check, bool):
+                raise ValueError(f"check must be True or False, not {check!r}.")
             harmless = _names_of_state(harmless_state)
             plan = make_plan(
                 model,
@@ -131,6 +139,7 @@ class Pipeline:
         self._replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
         rank = 0 if self._replicas is None else self._replicas.rank
         self._engine = Engine(model, plan, links, timeout, rank, harmless)
+        self._checks, self._checked = check, CheckedCalls(self._engine, _most_chunks(plan))
         wrappers.guard(self, model)
 
     @property
@@ -154,18 +163,7 @@ class Pipeline:
         The result is differentiable, and its backward pass overlaps too. It keeps all chunks' activations
         until then, so `forward_backward` is the leaner way to train.
         """
-        engine = self._engine
-
-        def call() -> Any:
-            try:
-                return inference.call(engine, self._cut((args, kwargs), call=True))
-            except CarriedState:
-                return inference.call(engine, cut((args, kwargs), 1, call=True))
-
-        output = engine.exclusively(call)
-        if self._replicas is not None:
-            self._replicas.average_after_backward(output)
-        return output
+        return self._call(args, kwargs, self._checks)
 
     def forward_backward(
         self,
@@ -192,19 +190,8 @@ class Pipeline:
             scaler: Scales the gradients. The returned loss is not scaled.
         """
         normalizer = training.check_step_arguments(compute_loss, weight, normalizer, scaler)
-        engine, replicas, loss = self._engine, self._replicas, compute_loss or training.default_loss
-
-        def step() -> StepResult:
-            with nullcontext() if replicas is None else replicas.together(normalizer):
-                if replicas is not None and has_no_rows(batch, getattr(self.model, "main_input_name", None)):
-                    return training.sit_out(engine, scaler, replicas)
-                options = loss, weight, normalizer, scaler, replicas
-                try:
-                    return training.run(engine, self._cut(batch), *options)[0]
-                except CarriedState:
-                    return training.run(engine, cut(batch, 1), *options)[0]
-
-        return engine.exclusively(step)
+        scaling = Scaling(normalizer, scaler, self._replicas)
+        return self._step(batch, compute_loss or training.default_loss, weight, scaling, self._checks)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """In this block, replicas keep their gradients to themselves. The next step outside shares all."""
@@ -228,9 +215,16 @@ class Pipeline:
         """
         training.check_step_arguments(compute_loss, weight, None, None)
         engine, loss = self._engine, compute_loss or training.default_loss
-        return engine.exclusively(
-            lambda: verification.verify(engine, batch, self._cut(batch, as_if_large=True), loss, weight)
-        )
+
+        def compare() -> Verification:
+            most = _most_chunks(self.plan, as_if_large=True)
+            with torch.enable_grad():
+                if not self._checks or has_chunks(batch):
+                    return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
+                with CheckedCalls(engine, most).step(batch, loss, weight, Scaling()) as step:
+                    return verify(engine, batch, step, loss)
+
+        return engine.exclusively(compare)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Record the steps inside a `with` block."""
@@ -263,16 +257,64 @@ class Pipeline:
             "A Pipeline owns threads. Copy or pickle pipe.model, and build a new Pipeline on that."
         )
 
-    def _cut(self, batch: Any, call: bool = False, as_if_large: bool = False) -> Cut:
-        busy = list({stage.worker: stage.device for stage in self.plan.stages}.values())
+    def _call(
+        self,
+        args: Any,
+        kwargs: Any,
+        check: bool,
+        function: Callable[..., Any] | None = None,
+        weight: Weight = None,
+    ) -> Any:
+        """`function` takes the place of the model, and `weight` is a hint for the check."""
+        engine, batch = self._engine, (args, kwargs)
 
-        def by_default(main: Tensor) -> int:
-            return (
-                most_chunks(busy) if as_if_large else default_chunks(main, busy, self.plan.layer_parameters)
-            )
+        def call() -> Any:
+            if check and not has_chunks(batch):
+                return self._checked.call(args, kwargs, function, weight)
+            try:
+                return inference.call(engine, self._cut(batch, call=True), function)
+            except CarriedState:
+                return inference.call(engine, self._cut(batch, call=True, most=1), function)
 
+        output = engine.exclusively(call)
+        if self._replicas is not None:
+            self._replicas.average_after_backward(output)
+        return output
+
+    def _step(
+        self, batch: Any, loss: ComputeLoss, weight: Weight, scaling: Scaling, check: bool
+    ) -> StepResult:
+        engine, replicas = self._engine, self._replicas
+
+        def prepared() -> AbstractContextManager[PreparedStep]:
+            if check and not has_chunks(batch):
+                return self._checked.step(batch, loss, weight, scaling)
+            return nullcontext(PreparedStep(self._cut(batch), weight))
+
+        def step() -> StepResult:
+            with nullcontext() if replicas is None else replicas.together(scaling.normalizer):
+                if replicas is not None and has_no_rows(batch, getattr(self.model, "main_input_name", None)):
+                    return training.sit_out(engine, scaling.scaler, replicas)
+                try:
+                    with prepared() as step:
+                        return step.run(engine, loss, scaling).result
+                except CarriedState:
+                    return training.run(engine, self._cut(batch, most=1), loss, weight, scaling).result
+
+        return engine.exclusively(step)
+
+    def _cut(self, batch: Any, call: bool = False, most: MostChunks | None = None) -> Cut:
         main_input = getattr(self.model, "main_input_name", None)
-        return cut(batch, self.plan.chunks or by_default, main_input=main_input, call=call)
+        return cut(batch, most or _most_chunks(self.plan), main_input=main_input, call=call)
+
+
+def _most_chunks(plan: Plan, as_if_large: bool = False) -> MostChunks:
+    busy = list({stage.worker: stage.device for stage in plan.stages}.values())
+
+    def by_default(main: Tensor) -> int:
+        return most_chunks(busy) if as_if_large else default_chunks(main, busy, plan.layer_parameters)
+
+    return plan.chunks or by_default
 
 
 def _names_of_state(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -15,17 +16,17 @@ from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.step import Step
 
 
-def call(engine: Engine, pieces: Cut) -> Any:
-    """`pieces` are chunks of `(args, kwargs)`. The result goes to the device of the first input."""
+def call(engine: Engine, pieces: Cut, function: Callable[..., Any] | None = None) -> Any:
+    """Call the model, or `function`, on chunks of `(args, kwargs)`. The result goes to the first input's device."""
     counted = has_count(pieces.chunks[0][1])
 
     def run(index: int, batch: Any) -> tuple[Any, None]:
         args, kwargs = batch
         if counted and weights[index]:
             share_count(kwargs, weights[index] / sum(weights))
-        return engine.model(*args, **kwargs), None
+        return (function or engine.model)(*args, **kwargs), None
 
-    step = Step(engine, pieces, run, kind_of_call(None, pieces), has_loss=False)
+    step = Step(engine, pieces, run, kind_of_call(function, pieces), has_loss=False)
     with step.closed_on_failure():
         weights = default_weights(pieces, step.facts.probe.loss)
         if step.learner.needs_probe:
@@ -34,18 +35,36 @@ def call(engine: Engine, pieces: Cut) -> Any:
         step.run(step.chunks)
         denominators = [chunk.observations.denominators for chunk in step.chunks]
         weights = scored_weights(pieces.chunks, step.facts.probe.loss, denominators) or weights
-        return _joined_outputs(step, pieces, weights)
+        outputs = _take_outputs(step)
+        warn_of_doubtful_rows(engine, pieces, outputs[0])
+        outputs = send_home(engine, outputs, pieces.chunks[0])
+        losses = step.facts.probe.loss.outputs
+        return join(outputs, pieces.rows, dim=pieces.dim, weights=weights, losses=losses)
 
 
-def _joined_outputs(step: Step, pieces: Cut, weights: list[float]) -> Any:
-    engine = step.engine
-    if torch.is_grad_enabled():
-        outputs = differentiable.connect(step)
-    else:
-        outputs = [chunk.output for chunk in step.chunks]
-        step.close()
-    warn_of_doubtful_rows(engine, pieces, outputs[0])
-    home = first_device(pieces.chunks[0])
+def outputs_of_chunks(
+    engine: Engine, pieces: Cut, function: Callable[[int, Any], Any], kind: Hashable
+) -> list[Any]:
+    """`function(index, chunk)` for each chunk, for a caller that knows how to join them."""
+    step = Step(engine, pieces, lambda index, batch: (function(index, batch), None), kind, has_loss=False)
+    with step.closed_on_failure():
+        if step.learner.needs_probe:
+            step.probe(step.chunks[0])
+        step.run(step.chunks)
+        return _take_outputs(step)
+
+
+def send_home(engine: Engine, outputs: Any, inputs: Any) -> Any:
+    """`outputs` on the device of the first input. Caches stay with their layers."""
+    home = first_device(inputs)
     if home is not None and (engine.instrumentation.moves or home.type != "cpu"):
-        outputs = engine.links.move_all(outputs, home)  # caches stay with their layers
-    return join(outputs, pieces.rows, dim=pieces.dim, weights=weights, losses=step.facts.probe.loss.outputs)
+        return engine.links.move_all(outputs, home)
+    return outputs
+
+
+def _take_outputs(step: Step) -> list[Any]:
+    if torch.is_grad_enabled():
+        return differentiable.connect(step)
+    outputs = [chunk.output for chunk in step.chunks]
+    step.close()
+    return outputs

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pipehelper._warn import warn
 from pipehelper.batch import Cut, map_tensors
+from pipehelper.calls import whole
 from pipehelper.calls.kinds import kind_of_call
 from pipehelper.loss import checks
 from pipehelper.loss.counts import check_weight, weigh
-from pipehelper.loss.weights import COUNT, default_weights, has_count, revised_weights, share_count
+from pipehelper.loss.tracing import LossInfo
+from pipehelper.loss.weights import COUNT, Weights, default_weights, has_count, revised_weights, share_count
 from pipehelper.placement.cost.measure import ComputeLoss
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
+from pipehelper.runtime.instrument.wrappers import Redirect
 from pipehelper.runtime.step import Step
 
 if TYPE_CHECKING:
     from pipehelper.replicas import Replicas
+
+AroundChunk = Callable[[int], AbstractContextManager[Any]]
+"""Gives the block in which a chunk's forward pass runs, by the chunk's index."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,14 @@ class StepResult:
     weight: float
     chunk_losses: Tensor
     extras: list[Any]
+
+
+class StepRecord(NamedTuple):
+    """A step's result, the weights that it used, and how its loss read the batch."""
+
+    result: StepResult
+    weights: Weights
+    loss: LossInfo
 
 
 def default_loss(model: nn.Module, chunk: Any) -> Any:
@@ -75,53 +90,124 @@ def check_step_arguments(compute_loss: Any, weight: Any, normalizer: Any, scaler
     return normalizer
 
 
+@dataclass(frozen=True)
+class Scaling:
+    """What multiplies a step's gradient, apart from the weights of its own chunks."""
+
+    normalizer: float | None = None
+    scaler: Any = None
+    replicas: Replicas | None = None
+
+    def total(self, own: float) -> float:
+        """The weight of all the replicas' batches, given this one's."""
+        return own if self.replicas is None else self.replicas.total_weight(own)
+
+    def refuse_count(self, batch: Any) -> None:
+        if has_count(batch) and self.replicas is not None and self.normalizer is None:
+            raise ValueError(
+                f"Replicas count their targets themselves. Leave out {COUNT}, or pass it as normalizer too."
+            )
+
+
+@dataclass(frozen=True)
+class PreparedStep:
+    """A batch in chunks, with what to weigh them by.
+
+    With `inner_calls`, there is one chunk, and the model's calls inside the loss are handed to what that gives.
+    """
+
+    pieces: Cut
+    weight: Callable[[Any], Any] | Weights | None
+    inner_calls: Callable[[Engine], Redirect] | None = None
+
+    def run(
+        self, engine: Engine, compute_loss: ComputeLoss, scaling: Scaling, around: AroundChunk = nullcontext
+    ) -> StepRecord:
+        if self.inner_calls is None:
+            return run(engine, self.pieces, compute_loss, self.weight, scaling, around)
+        assert isinstance(self.weight, Weights)
+        batch, cut_call = self.pieces.chunks[0], self.inner_calls(engine)
+        result = _run_whole(engine, batch, compute_loss, self.weight.total, scaling, cut_call, around(0))
+        return StepRecord(result, self.weight, LossInfo())
+
+
 def run(
     engine: Engine,
     pieces: Cut,
     compute_loss: ComputeLoss,
-    weight: Callable[[Any], Any] | None,
-    normalizer: float | None = None,
-    scaler: Any = None,
-    replicas: Replicas | None = None,
-) -> tuple[StepResult, list[float]]:
-    """The result of one step, and each chunk's share in its loss."""
+    weight: Callable[[Any], Any] | Weights | None,
+    scaling: Scaling,
+    around: AroundChunk = nullcontext,
+) -> StepRecord:
+    """One step. Given `Weights` are taken to be right."""
     trains, last = torch.is_grad_enabled(), engine.plan.stages[-1].device
-    if (counted := has_count(pieces.chunks[0])) and replicas is not None and normalizer is None:
-        raise ValueError(
-            f"Replicas count their targets themselves. Leave out {COUNT}, or pass it as normalizer too."
-        )
+    normalizer, replicas, counted = scaling.normalizer, scaling.replicas, has_count(pieces.chunks[0])
+    scaling.refuse_count(pieces.chunks[0])
 
     def call(index: int, batch: Any) -> tuple[Any, Tensor]:
         if counted:
             share_count(batch, weights[index] / (normalizer or sum(weights)))
-        loss, extra = read_loss(compute_loss(engine.model, batch))
+        with around(index):
+            loss, extra = read_loss(compute_loss(engine.model, batch))
         if trains:
-            _check_differentiable(loss)
+            check_differentiable(loss)
         return (loss.detach().reshape(()), map_tensors(Tensor.detach, extra, caches=True)), loss
 
     step = Step(engine, pieces, call, kind_of_call(compute_loss, pieces), has_loss=True)
     with step.closed_on_failure():
-        by_default = weight is None
-        weights = (
-            default_weights(pieces, step.facts.probe.loss) if weight is None else weigh(pieces.chunks, weight)
-        )
+        if weight is None:
+            weights = default_weights(pieces, step.facts.probe.loss)
+        else:
+            weights = weight.each if isinstance(weight, Weights) else weigh(pieces.chunks, weight)
         if step.learner.needs_probe and any(weights):
             step.probe(next(chunk for chunk in step.chunks if weights[chunk.index]))
-            if by_default:
+            if weight is None:
                 weights = revised_weights(pieces, step.facts.probe.loss, weights, counted)
-        total = sum(weights) if replicas is None else replicas.total_weight(sum(weights))
-        shares = [weight / (normalizer or total) if weight else 0.0 for weight in weights]
+        used = weight if isinstance(weight, Weights) else Weights(weights, sum(weights))
+        total = scaling.total(used.total)
+        shares = Weights(weights, normalizer or total).shares
         live = [chunk for chunk in step.chunks if weights[chunk.index]]
         if trains:
-            _train(step, live, shares, scaler, replicas)
+            _train(step, live, shares, scaling.scaler, replicas)
         elif live:
             step.run(live)
         result = _result(step, live, shares, total, last)
         if replicas is not None:
             result = StepResult(replicas.finish(result.loss), total, result.chunk_losses, result.extras)
-        _check_weights(step, live, weights, by_default, total, None if counted else normalizer)
+        if not isinstance(weight, Weights):
+            _check_weights(step, live, weights, weight is None, total, None if counted else normalizer)
     step.close()
-    return result, shares
+    return StepRecord(result, used, step.facts.probe.loss)
+
+
+def _run_whole(
+    engine: Engine,
+    batch: Any,
+    compute_loss: ComputeLoss,
+    weight: float,
+    scaling: Scaling,
+    cut_call: Redirect,
+    around: AbstractContextManager[Any],
+) -> StepResult:
+    """A step that takes the loss once, on all of `batch`, and hands the model's calls to `cut_call`."""
+    scaling.refuse_count(batch)
+    total, replicas = scaling.total(weight), scaling.replicas
+    share = Weights([weight], scaling.normalizer or total).shares[0]
+    if has_count(batch) and share:
+        share_count(batch, share)
+
+    def step(batch: Any) -> tuple[Tensor, Any]:
+        with around:
+            loss, extra = read_loss(compute_loss(engine.model, batch))
+        if torch.is_grad_enabled():
+            check_differentiable(loss)
+            seed = torch.full_like(loss, share * (1 if replicas is None else replicas.size))
+            whole.backward(engine, [loss], [seed if scaling.scaler is None else scaling.scaler.scale(seed)])
+        return loss.detach().reshape(()), map_tensors(Tensor.detach, extra, caches=True)
+
+    loss, extra = whole.run(engine, step, batch, cut_call, moves_batch=True)
+    part = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
+    return StepResult(part if replicas is None else replicas.finish(part), total, loss.reshape(1), [extra])
 
 
 def _train(
@@ -198,7 +284,7 @@ def read_loss(result: Any) -> tuple[Tensor, Any]:
     return loss, extra
 
 
-def _check_differentiable(loss: Tensor) -> None:
+def check_differentiable(loss: Tensor) -> None:
     if not loss.requires_grad:
         raise RuntimeError(
             "The loss does not require grad: it was detached, or all that it depends on is frozen. "

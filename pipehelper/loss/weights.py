@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,25 @@ from pipehelper.loss.tracing import LossInfo
 
 # Given this, a transformers head divides its sum by it. Some take a mean anyway.
 COUNT = "num_items_in_batch"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The batch's loss is the sum of the chunks' losses times `each`, divided by `total`.
+
+    For a mean, `total` is the sum of `each`. For a sum, all of them are 1.
+    """
+
+    each: list[float]
+    total: float
+
+    @property
+    def shares(self) -> list[float]:
+        return [weight / self.total if weight else 0.0 for weight in self.each]
+
+    def scaled_to(self, total: float) -> Weights:
+        """The same shares in another unit."""
+        return Weights([share * total for share in self.shares], total)
 
 
 def has_count(inputs: Any) -> bool:

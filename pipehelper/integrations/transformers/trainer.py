@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,15 +12,10 @@ from accelerate.utils import convert_to_fp32  # type: ignore[import-untyped]
 from accelerate.utils.memory import clear_device_cache  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.trainer_utils import unwrap_peft_model
 from transformers.training_args import OptimizerNames
 
-from pipehelper._warn import warn
-from pipehelper.batch import Chunks, Cut, cut, join, map_tensors
-from pipehelper.calls.training import StepResult
-from pipehelper.loss.counts import Count
-from pipehelper.loss.reduction import Reduction, find_reduction
+from pipehelper.calls.training import Scaling
+from pipehelper.loss.weights import COUNT
 from pipehelper.pipeline import Pipeline
 
 Items = Tensor | int | None  # Trainer's `num_items_in_batch`
@@ -32,14 +25,16 @@ class PipelineTrainer(Trainer):
     """A `Trainer` that runs every batch, in training and evaluation, through a pipeline.
 
     `per_device_train_batch_size` is the batch that the pipeline cuts into chunks. `compute_loss`, and so
-    `compute_loss_func`, is called for each chunk on a worker thread. Before the first step it is also
-    evaluated on a few rows, to see how the losses of chunks add up.
+    `compute_loss_func`, is called for each chunk on a worker thread. The first batch of each kind is also
+    run on a few rows, whole and cut, to see how the losses of chunks add up.
 
     Args:
         pipeline: Holds the model to train.
         args: As for `Trainer`.
         weight: For a loss that is a mean over something other than the scored labels or the rows, such as
             class weights: `weight(chunk)` is what it divides by.
+        check: Whether to do so, whatever the pipeline's own `check` is. Without it, a loss that is no mean over
+            the scored labels or the rows needs `weight`, and one that compares rows is wrong.
         **options: The other arguments of `Trainer`.
 
     Raises:
@@ -52,6 +47,7 @@ class PipelineTrainer(Trainer):
         args: TrainingArguments | None = None,
         *,
         weight: Callable[[Any], Any] | None = None,
+        check: bool = True,
         **options: Any,
     ) -> None:
         if not isinstance(pipeline, Pipeline):
@@ -63,8 +59,7 @@ class PipelineTrainer(Trainer):
         args = args or TrainingArguments()
         _refuse_conflicts(pipeline, args)
         args._n_gpu = min(args.n_gpu, 1)  # or the batch would grow with the devices, for DataParallel
-        self.pipeline, self._weight = pipeline, weight
-        self._reductions: dict[bool, Reduction] = {}  # with a count of items, and without
+        self.pipeline, self._weight, self._check = pipeline, weight, check
         super().__init__(pipeline.model, args, **options)
         self.is_model_parallel, self.place_model_on_device = True, False
         self._precision = _MixedPrecision(pipeline, self.accelerator)
@@ -90,8 +85,16 @@ class PipelineTrainer(Trainer):
         if is_scaled is None:
             is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
             is_scaled = is_counted or self.compute_loss_func is not None
-        scale = 1 if is_scaled else 1 / self.current_gradient_accumulation_steps
-        result, _ = self._run(inputs, num_items_in_batch, scale=scale)
+        scale = 1.0 if is_scaled else 1 / self.current_gradient_accumulation_steps
+        batch, scaling = (
+            {"inputs": inputs, COUNT: num_items_in_batch},
+            Scaling(scaler=self.accelerator.scaler),
+        )
+        weight = self._weight and partial(_of_inputs, self._weight)
+        with self._precision.around_step():
+            result = self.pipeline._step(
+                batch, partial(self._training_loss, scale), weight, scaling, self._check
+            )
         if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
             clear_device_cache()
         return result.loss.to(self.args.device)
@@ -114,106 +117,39 @@ class PipelineTrainer(Trainer):
         else:
             has_loss = self.can_return_loss if inputs.get("return_loss") is None else inputs["return_loss"]
 
-        def keep(outputs: Any) -> Any:
-            if isinstance(outputs, Mapping):
-                dropped = {*ignore_keys, "loss"} if has_loss else ignore_keys
-                return tuple(value for key, value in outputs.items() if key not in dropped)
-            return outputs[1:] if has_loss else outputs
-
-        if not has_loss:
-            if prediction_loss_only:
-                return None, None, None
-            with self._precision.around_step():
-                return None, _only(keep(self.pipeline(**inputs))), None
-
-        items = self._get_num_items_in_batch([inputs], self.args.device)
-        result, pieces = self._run(inputs, items, keep=None if prediction_loss_only else keep)
-        loss = (result.loss if result.weight else torch.tensor(math.nan)).to(self.args.device)
-        if prediction_loss_only:
-            return loss, None, None
-        outputs = [  # a chunk with nothing to score was skipped
-            self._run_whole(chunk, items, keep).extras[0] if kept is None else kept
-            for chunk, kept in zip(pieces.chunks, result.extras, strict=True)
-        ]
-        joined = join(map_tensors(lambda tensor: tensor.to(self.args.device), outputs), pieces.rows)
-        return loss, _only(joined), _only(labels)
-
-    def _run(
-        self, inputs: Any, items: Items, scale: float = 1, keep: Callable[[Any], Any] | None = None
-    ) -> tuple[StepResult, Cut]:
-        """One step of the pipeline whose loss is `scale` times that of `compute_loss` on all of `inputs`."""
-        pieces = self.pipeline._cut(inputs)
-        rows = sum(pieces.rows)
-        reduction = self._reduction(inputs, items, rows) if len(pieces.rows) > 1 else None
-        if reduction in (None, Reduction.COUPLED):
-            return self._run_whole(inputs, items, keep, scale), cut(inputs, 1)
-        if reduction is Reduction.MEAN:
-            chunks = [_chunk(chunk, items, scale) for chunk in pieces.chunks]
-            return self._step(chunks, self._mean_weight(), keep), pieces
-        # The pipeline takes a mean. With a share of the count, a chunk's loss estimates the batch's, and a
-        # term that ignores the count, such as an auxiliary loss, is averaged too.
-        chunks = [
-            _chunk(chunk, items * (count / rows), scale, count)
-            if reduction is Reduction.COUNTED and items is not None
-            else _chunk(chunk, items, scale * rows / count, count)
-            for chunk, count in zip(pieces.chunks, pieces.rows, strict=True)
-        ]
-        return self._step(chunks, _own_weight, keep), pieces
-
-    def _run_whole(
-        self, inputs: Any, items: Any, keep: Callable[[Any], Any] | None = None, scale: float = 1
-    ) -> StepResult:
-        return self._step([_chunk(inputs, items, scale)], _own_weight, keep)
-
-    def _step(
-        self, chunks: list[Any], weight: Callable[[Any], Any] | None, keep: Callable[[Any], Any] | None
-    ) -> StepResult:
+        if prediction_loss_only and not has_loss:
+            return None, None, None
+        items = self._get_num_items_in_batch([inputs], self.args.device) if has_loss else None
+        predict = partial(self._predict, has_loss, None if prediction_loss_only else tuple(ignore_keys))
+        weight = self._weight and partial(_of_call, self._weight)
         with self._precision.around_step():
-            return self.pipeline.forward_backward(
-                Chunks(chunks), partial(self._chunk_loss, keep), weight=weight, scaler=self.accelerator.scaler
+            loss, outputs = self.pipeline._call(
+                (), {"inputs": inputs, COUNT: items}, self._check, predict, weight
             )
+        return loss, _only(outputs), _only(labels) if has_loss and not prediction_loss_only else None
 
-    def _chunk_loss(self, keep: Callable[[Any], Any] | None, model: nn.Module, chunk: Any) -> Any:
-        inputs = chunk["inputs"].copy()  # compute_loss pops the labels
+    def _training_loss(self, scale: float, model: nn.Module, chunk: Any) -> Tensor:
+        return self._loss(chunk["inputs"], chunk[COUNT]) * scale
+
+    def _predict(
+        self, has_loss: bool, dropped: tuple[str, ...] | None, inputs: Any, num_items_in_batch: Items
+    ) -> tuple[Tensor | None, Any]:
+        """The loss, and the outputs other than `dropped`. If that is None, no outputs are wanted."""
+        if dropped is None:
+            return self._loss(inputs, num_items_in_batch).mean(), None
+        if has_loss:
+            loss, outputs = self._loss(inputs, num_items_in_batch, True)
+            loss, dropped = loss.mean(), (*dropped, "loss")
+        else:
+            loss, outputs = None, self.pipeline.model(**inputs)
+        if isinstance(outputs, Mapping):
+            return loss, tuple(value for key, value in outputs.items() if key not in dropped)
+        return loss, outputs[1:] if has_loss else outputs
+
+    def _loss(self, inputs: Any, items: Items, *return_outputs: bool) -> Any:
         with self._precision.around_loss(), self.compute_loss_context_manager():
-            if keep is None:
-                return self.compute_loss(model, inputs, num_items_in_batch=chunk["items"]) * chunk["scale"]
-            loss, outputs = self.compute_loss(model, inputs, True, num_items_in_batch=chunk["items"])
-            return loss.mean() * chunk["scale"], keep(outputs)
-
-    def _mean_weight(self) -> Callable[[Any], Any] | None:
-        if (weight := self._weight) is not None:
-            return lambda chunk: weight(chunk["inputs"])
-        # The pipeline learns of a shift from cross_entropy, which the label smoother does not call.
-        is_causal = type(unwrap_peft_model(self.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        if is_causal and self.label_smoother is not None and self.compute_loss_func is None:
-            return Count(("inputs", "labels"), shifted=True)
-        return None
-
-    def _reduction(self, inputs: Any, items: Items, rows: int) -> Reduction | None:
-        if (known := self._reductions.get(items is None)) is not None:
-            return known
-
-        def loss_of(some_rows: Any, times: float) -> float:
-            return float(self._run_whole(some_rows, None if items is None else items * times).loss)
-
-        model = self.pipeline.model
-        was_training = model.training
-        model.eval()
-        try:  # the generator stays as it is, since a resumed run asks again
-            with torch.no_grad(), torch.random.fork_rng(devices=[], device_type="cpu"):
-                found = find_reduction(loss_of, inputs, rows, getattr(model, "main_input_name", None))
-        finally:
-            model.train(was_training)
-        if found is not None:
-            self._reductions[items is None] = found
-        if found is Reduction.COUPLED:
-            warn(
-                "The loss of two rows is neither a mean nor a sum of the loss of each, so PipelineTrainer "
-                "runs batches whole, without overlap. For overlap, write a loop that computes this loss on "
-                "the outputs of pipe(...)."
-            )
-        return found
+            inputs = inputs.copy()  # compute_loss pops the labels
+            return self.compute_loss(self.pipeline.model, inputs, *return_outputs, num_items_in_batch=items)
 
 
 class _MixedPrecision:
@@ -251,11 +187,12 @@ class _MixedPrecision:
         return stack
 
 
-def _chunk(inputs: Any, items: Any, scale: float, weight: int = 1) -> dict[str, Any]:
-    return {"inputs": inputs, "items": items, "scale": scale, "weight": weight}
+def _of_inputs(weight: Callable[[Any], Any], chunk: Any) -> Any:
+    return weight(chunk["inputs"])
 
 
-_own_weight = itemgetter("weight")
+def _of_call(weight: Callable[[Any], Any], chunk: Any) -> Any:
+    return _of_inputs(weight, chunk[1])
 
 
 def _only(items: Any) -> Any:

@@ -68,15 +68,22 @@ def run_directly(
     *,
     device: torch.device | None = None,
     seeded: bool,
+    chunk: int = 0,
+    instead_of_recompute: LayerHook | None = None,
 ) -> T:
     """Run `function`, which calls `module` and may mix devices anywhere, as a chunk without turns.
 
     `seeded` is for checkpoints, which by themselves restore only the generators of their arguments' devices.
+    `chunk` then says whose numbers to draw.
     """
+    recompute = instead_of_recompute
+    if recompute is None and instrumentation.recomputes:
+        recompute = Recompute(InputClones())
+    device = device or instrumentation.stage_devices[0]
 
     def run() -> T:
         with generators.released():
-            return _run(instrumentation, module, function, device or instrumentation.stage_devices[0], seeded)
+            return _run(instrumentation, module, function, device, chunk if seeded else None, recompute)
 
     return restoring_thread_state(run, instrumentation.stage_devices)
 
@@ -86,7 +93,8 @@ def _run(
     module: nn.Module,
     function: Callable[[ChunkContext], T],
     device: torch.device,
-    seeded: bool,
+    chunk: int | None,
+    recompute: LayerHook | None,
 ) -> T:
     links, moves, cache = instrumentation.links, instrumentation.moves, instrumentation.direct_facts
     config = StepConfig(
@@ -97,11 +105,11 @@ def _run(
     facts = cache.corrected(ModelFacts() if known is None else known.facts)
 
     hooks: list[LayerHook] = [OwnCheckpoints(always_seeds=instrumentation.draws_directly)]
-    if instrumentation.recomputes:
-        hooks.append(Recompute(InputClones()))
-    if seeded:
+    if recompute is not None:
+        hooks.append(recompute)
+    if chunk is not None:
         policy = RNGPolicy(instrumentation.generators, watches_all=True)
-        hooks.append(ChunkRNG(generators.peek_seed(), 0, policy, seen))
+        hooks.append(ChunkRNG(generators.peek_seed(), chunk, policy, seen))
     if moves:
         hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode))
     context = ChunkContext(config, seen, device)

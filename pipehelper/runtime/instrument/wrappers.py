@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +24,10 @@ COMPILE_THE_LAYERS = (
     "A pipelined model cannot be compiled as a whole, because its chunks change device and wait between "
     "layers. Compile each layer instead: `for layer in layers: layer.compile()`."
 )
+
+Redirect = Callable[[nn.Module, Callable[..., Any], Any, Any], Any]
+redirect: ContextVar[Redirect | None] = ContextVar("redirect", default=None)
+"""If set, it makes the calls of modules that hold layers, given the module, its forward, args and kwargs."""
 
 
 class ModuleWrapper(Forward):
@@ -54,6 +60,8 @@ class ModuleWrapper(Forward):
         if (layer := context.config.modules[self._module]) is not None:
             module: Any = self._module()
             return call_layer(context, layer, module, self.inner, self.compiled, args, kwargs)
+        if (make_call := redirect.get()) is not None:
+            return make_call(self.module, self.inner, args, kwargs)
         output = self.inner(*args, **kwargs)
         for after_module in context.hooks.after_module:
             after_module(output)

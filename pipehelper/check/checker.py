@@ -1,0 +1,142 @@
+"""Each kind of call is examined once. Its later calls only look the verdict up."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from pipehelper.batch import leaves
+from pipehelper.batch.containers import is_cache
+from pipehelper.batch.tree import Path
+from pipehelper.calls.kinds import variables_of
+from pipehelper.check.examination import Examination, InnerCalls, TooLarge
+from pipehelper.check.layouts import MarkedBatch
+from pipehelper.check.lockstep import LockstepScheduler
+from pipehelper.check.plain import uncompiled
+from pipehelper.check.reports import Reports
+from pipehelper.check.subjects import Subject
+from pipehelper.check.trial import Trial
+from pipehelper.check.verdicts import Verdict, Way, settings_of, weights_version
+from pipehelper.loss.candidates import Counts
+from pipehelper.loss.weights import Weights
+from pipehelper.runtime.engine import Engine
+
+_MOST_VERDICTS = 64
+_MOST_CHECKS_IN_A_ROW = 8
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How to run one call.
+
+    Attributes:
+        verdict: That of its kind.
+        batch: Its batch in chunks, if it is cut.
+        counts: What the rows of that weigh.
+        weights: The chunks' weights, for each of the verdict's `fits`.
+    """
+
+    verdict: Verdict
+    batch: MarkedBatch | None = None
+    counts: Counts | None = None
+    weights: Mapping[Path, Weights] = field(default_factory=dict)
+
+
+class Checker:
+    """The verdicts of one pipeline."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._model, self.reports = engine.model, Reports(engine)
+        self._verdicts: dict[Hashable, Verdict] = {}
+        self._trials: list[Trial] = []  # a call inside the one that is being checked may need a check too
+        self._checks_in_a_row = 0
+
+    @property
+    def is_checking(self) -> bool:
+        return bool(self._trials)
+
+    @contextmanager
+    def decision(self, engine: Engine, subject: Subject, inner_calls: InnerCalls) -> Iterator[Decision]:
+        """The block is where to run the call. `engine` is the pipeline's, or that of a trial under way."""
+        try:
+            first, cause = next(subject.batch.readings()), ""
+        except TypeError as error:
+            first, cause = None, str(error)
+        if first is not None and len(first.pieces.rows) == 1:
+            yield Decision(Verdict(Way.WHOLE))
+            return
+        pieces = subject.batch.whole() if first is None else first.pieces
+        kind = subject.kind(pieces), first and first.layout, min(pieces.rows) == 1, torch.is_grad_enabled()
+        known = self._verdicts.get(key := (kind, self._settings()))
+        decision = None if known is None or known.has_expired(self._model) else _apply(known, subject, first)
+        is_new = decision is None
+        while decision is None:
+            known = self._examine(engine, subject, known, cause, inner_calls)
+            self._remember(key, known)
+            decision = _apply(known, subject, first)
+        decision.verdict.calls += 1
+        self._count_checks(is_new)
+        self.reports.fallback(subject.title, decision.verdict, quietly=self.is_checking)
+        yield decision
+        if is_new:  # a first call may set things up for good, which is no reason to check again
+            self._remember((kind, self._settings()), decision.verdict)
+
+    def give_up(self, title: str, verdict: Verdict, cause: str) -> None:
+        """A later batch has broken the verdict's rules. This call runs uncut, and a later one is checked."""
+        verdict.way, verdict.cause, verdict.is_undecided = Way.WHOLE, cause, True
+        verdict.checks, verdict.calls = verdict.checks + 1, 1
+        self.reports.fallback(title, verdict, quietly=self.is_checking)
+
+    def _examine(
+        self, engine: Engine, subject: Subject, earlier: Verdict | None, cause: str, inner_calls: InnerCalls
+    ) -> Verdict:
+        if cause and any(is_cache(type(leaf)) for leaf in leaves(subject.batch.value)):
+            return Verdict(Way.WHOLE, "It is given a cache, which holds all the rows together.")
+        trial = Trial(engine, LockstepScheduler(engine.plan), variables_of(subject.code))
+        examination = Examination(subject, trial, earlier, partial(inner_calls, trial.engine))
+        self._trials.append(trial)
+        try:
+            with trial, uncompiled(engine):
+                verdict = examination.verdict(() if cause else subject.batch.readings(), cause)
+        except TooLarge:
+            verdict = Verdict(Way.UNCHECKED, "There is no room to check it.", is_undecided=True)
+        finally:
+            self._trials.pop()
+        verdict.default, verdict.weights_version = subject.default, weights_version(self._model)
+        if earlier is not None:
+            verdict.checks = earlier.checks + (earlier.is_undecided or earlier.saw_zero_gradient)
+        return verdict
+
+    def _settings(self) -> Hashable:
+        return settings_of(self._model, {module for trial in self._trials for module in trial.silenced})
+
+    def _remember(self, key: Hashable, verdict: Verdict) -> None:
+        self._verdicts.pop(key, None)  # so that it counts as the newest
+        self._verdicts[key] = verdict
+        if len(self._verdicts) > _MOST_VERDICTS:
+            del self._verdicts[next(iter(self._verdicts))]
+
+    def _count_checks(self, has_checked: bool) -> None:
+        if not self.is_checking:
+            self._checks_in_a_row = self._checks_in_a_row + 1 if has_checked else 0
+            if self._checks_in_a_row == _MOST_CHECKS_IN_A_ROW:
+                self.reports.checks_every_call()
+
+
+def _apply(verdict: Verdict, subject: Subject, first: MarkedBatch | None) -> Decision | None:
+    """None if this batch needs another check: it does not suit the layout, or tells the weightings apart."""
+    if verdict.way is not Way.CUT or first is None:
+        return Decision(verdict, first)
+    try:
+        batch = first if verdict.layout == first.layout else subject.batch.cut(verdict.layout)
+    except ValueError:
+        return None
+    counts = Counts(batch.value, batch.rows, subject.weight)
+    if any(fits.are_in_doubt(counts, batch.pieces) for fits in verdict.fits.values()):
+        return None
+    weights = {path: fits.weights(counts, batch.pieces) for path, fits in verdict.fits.items()}
+    return Decision(verdict, batch, counts, weights)

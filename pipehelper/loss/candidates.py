@@ -1,0 +1,173 @@
+"""The things that a loss may be a mean over, and which of them fit what was measured."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from pipehelper.batch import Cut
+from pipehelper.batch.rows import Source, sources
+from pipehelper.batch.tree import Path
+from pipehelper.loss.counts import Count, weigh
+from pipehelper.loss.weights import Weights
+
+K = TypeVar("K", bound=Hashable)
+
+_LARGE = 1 << 20  # elements
+
+
+class Basis(enum.Enum):
+    """The weightings that read no tensor of the batch."""
+
+    GIVEN = enum.auto()  # the user's `weight`
+    ROWS = enum.auto()
+    SUM = enum.auto()  # the loss is no mean at all
+
+
+class Measure(NamedTuple):
+    """A number for each row of a tensor of the batch: the sum of `function(tensor, value)`.
+
+    `start` and `stop` leave out a position at one end, as a loss does that shifts its targets.
+    """
+
+    path: Path
+    function: Callable[[Tensor, int], Tensor]
+    value: int = 0
+    start: int | None = None
+    stop: int | None = None
+
+    @classmethod
+    def of(cls, count: Count) -> Measure:
+        return cls(count.path, torch.ne, count.ignore_index, 1 if count.shifted else None)
+
+    def per_row(self, source: Source) -> Tensor:
+        tensor = source.value.detach()
+        if source.dim < tensor.dim() - 1:
+            tensor = tensor[..., self.start : self.stop]
+        counted = self.function(tensor, self.value).movedim(source.dim, 0)
+        return counted.reshape(source.rows, -1).sum(1, dtype=torch.float32)
+
+
+Weighting = Basis | Measure
+
+
+def _itself(tensor: Tensor, _: int) -> Tensor:
+    return tensor
+
+
+def _is_number(tensor: Tensor, _: int) -> Tensor:
+    return ~tensor.isnan()
+
+
+class Counts:
+    """What the rows of one batch weigh under each weighting. `given` is the user's `weight`, if any."""
+
+    def __init__(self, batch: Any, rows: int, given: Callable[[Any], Any] | None) -> None:
+        self._given = given
+        self._sources = {
+            source.path: source
+            for source in sources(batch)
+            if _is_plain(source.value) and source.rows == rows
+        }
+        self._running: dict[Weighting, Sequence[float]] = {Basis.ROWS: range(rows + 1)}
+
+    def candidates(self, special: Iterable[int]) -> list[Weighting]:
+        """All that are usual, the likeliest first. `special` are integers that may stand for padding."""
+        measures = (each for source in self._sources.values() for each in _measures(source, set(special)))
+        return [*[Basis.GIVEN] * (self._given is not None), Basis.ROWS, Basis.SUM, *measures]
+
+    def is_cheap(self, weighting: Weighting) -> bool:
+        """Whether it is worth counting at every step, only to see if it begins to differ from another."""
+        source = self._sources.get(weighting.path) if isinstance(weighting, Measure) else None
+        return source is None or not source.value.is_floating_point() or source.value.numel() <= _LARGE
+
+    def is_of_integers(self, weighting: Weighting) -> bool:
+        """Whether it reads targets or a mask, and not features."""
+        if not isinstance(weighting, Measure):
+            return False
+        return weighting.function is _itself or not self._sources[weighting.path].value.is_floating_point()
+
+    def count(self, weightings: Iterable[Weighting]) -> list[Weighting]:
+        """Fetch their numbers from the device in one go, and return those that this batch has."""
+        found = [each for each in weightings if isinstance(each, Basis) or each.path in self._sources]
+        if new := [each for each in found if isinstance(each, Measure) and each not in self._running]:
+            rows = [each.per_row(self._sources[each.path]) for each in new]
+            table = torch.stack([row.to(rows[0].device) for row in rows]).tolist()
+            self._running.update(zip(new, (list(accumulate(row, initial=0.0)) for row in table), strict=True))
+        return found
+
+    def between(self, weighting: Weighting, bounds: Sequence[int]) -> list[float] | None:
+        """The weights of the rows between each two bounds. None if they do not go by rows."""
+        if (running := self._running.get(weighting)) is None:
+            return None
+        return [float(running[stop] - running[start]) for start, stop in pairwise(bounds)]
+
+    def weights(self, weighting: Weighting, pieces: Cut, start: int = 0) -> Weights:
+        """Those of `pieces`, which begin at row `start`."""
+        if weighting is Basis.SUM:
+            return Weights([1.0] * len(pieces.rows), 1.0)
+        each = self.between(weighting, list(accumulate(pieces.rows, initial=start)))
+        if each is None:
+            assert self._given is not None
+            each = weigh(pieces.chunks, self._given)
+        is_valid = all(0 <= weight < math.inf for weight in each)
+        return Weights(each, sum(each)) if is_valid else Weights([0.0] * len(each), 0.0)
+
+
+def _is_plain(value: Any) -> bool:
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+    return is_dense and not value.is_complex() and value.numel() > 0
+
+
+def _measures(source: Source, special: set[int]) -> Iterator[Measure]:
+    tensor = source.value.detach()
+    ways: list[tuple[Callable[[Tensor, int], Tensor], int]] = [(torch.ne, 0), (torch.eq, 0)]
+    if tensor.is_floating_point():
+        ways += [(_is_number, 0), (torch.gt, 0), *[(_itself, 0)] * bool((tensor >= 0).all())]
+    elif tensor.dtype != torch.bool:
+        commonest = int(tensor.flatten()[:_LARGE].cpu().mode().values)
+        special |= {commonest} if (tensor == commonest).sum() > max(2, tensor.numel() / 10) else set()
+        limits = torch.iinfo(tensor.dtype)
+        ways += [(torch.ne, value) for value in sorted(special - {0}) if limits.min <= value <= limits.max]
+        ways += [(torch.ge, 0), *[(_itself, 0)] * (tensor.dim() == 1)]  # the latter for lengths
+    has_positions = tensor.dim() == 2 and source.dim == 0
+    for start, stop in [(None, None), (1, None), (None, -1)] if has_positions else [(None, None)]:
+        yield from (Measure(source.path, function, value, start, stop) for function, value in ways)
+
+
+def fitting(
+    candidates: Mapping[K, Weights], parts: Sequence[Tensor], whole: Tensor, tolerance: float
+) -> list[K]:
+    """Those, in order, under which the vectors `parts` add up to `whole` as nearly as rounding allows.
+
+    In bfloat16 a wrong weighting may come within `tolerance`. So each must also come about as near as the
+    best of them, and as the best weights of all.
+    """
+    size = max(float(whole.norm()), math.ulp(0))
+
+    def error(shares: Sequence[float]) -> float:
+        total = sum((part * share for part, share in zip(parts, shares, strict=True) if share), -whole)
+        return float(total.norm().nan_to_num(math.inf)) / size
+
+    limit = tolerance / 10
+    if len(whole) > 2 * len(parts) and all(part.isfinite().all() for part in parts):
+        free = torch.linalg.lstsq(torch.stack(list(parts), 1), whole.unsqueeze(1), driver="gelsd").solution
+        limit = min(tolerance, max(limit, 3 * error(free.flatten().tolist())))
+    errors = {key: error(weights.shares) for key, weights in candidates.items() if weights.total}
+    rounding = max(1e-12, min(2 * tolerance**2, tolerance / 25))
+    limit = min(limit, max(1.5 * min(errors.values(), default=0), rounding))
+    return [key for key, each in errors.items() if each <= limit]
+
+
+def disagreement(candidates: Iterable[Weights]) -> float:
+    """The largest part of the loss that one of them shares out in another way than the first does."""
+    first, *others = (weights.shares for weights in candidates)
+    return max(
+        (sum(abs(a - b) for a, b in zip(first, each, strict=True)) / 2 for each in others), default=0.0
+    )
