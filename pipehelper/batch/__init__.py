@@ -1,8 +1,8 @@
 """Walk, cut and join nested batches. This package knows tensors, but no threads or streams. Private."""
 
 from pipehelper.batch.cutting import Cut, cut, uncut
-from pipehelper.batch.joining import join
-from pipehelper.batch.markers import Along, Chunks, Whole
+from pipehelper.batch.markers import Along, Chunks, PerRow, Whole
+from pipehelper.batch.outputs import join
 from pipehelper.batch.tree import (
     describe,
     first_device,
@@ -18,6 +18,7 @@ __all__ = [
     "Along",
     "Chunks",
     "Cut",
+    "PerRow",
     "Whole",
     "cut",
     "describe",

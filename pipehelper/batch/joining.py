@@ -1,9 +1,8 @@
-"""Join the outputs of chunks into the output of the whole batch."""
+"""Join the containers and plain values of chunks."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -15,37 +14,6 @@ from torch.nn.utils.rnn import PackedSequence
 from pipehelper.batch.containers import Attribute, Kind, extras, is_cache, kind_of, with_attributes
 from pipehelper.batch.rows import holds_rows, is_per_row
 from pipehelper.batch.tree import MAX_DEPTH, Path, describe, leaves, too_deep
-
-
-def join(
-    outputs: Sequence[Any],
-    rows: Sequence[int],
-    *,
-    dim: int = 0,
-    weights: Sequence[float] | None = None,
-    losses: Container[Path] = (),
-) -> Any:
-    """Join what a model returned for each chunk. Gradients flow, and each leaf keeps its device.
-
-    Args:
-        outputs: One output for each chunk. A single output is returned as it is.
-        rows: The rows of each chunk.
-        dim: Where to look for the rows first.
-        weights: What each chunk's loss is a mean over; by default its rows.
-        losses: Where they have losses, besides those that a name or the first place gives away.
-
-    Raises:
-        ValueError: The outputs differ in structure, or a leaf's shapes and values do not say how to join it.
-        TypeError: They hold an object that cannot be joined.
-    """
-    weights = rows if weights is None else weights
-    if not outputs or not len(outputs) == len(rows) == len(weights):
-        raise ValueError(
-            f"Cannot join {len(outputs)} outputs with {len(rows)} row counts and {len(weights)} weights."
-        )
-    if len(outputs) == 1:
-        return outputs[0]
-    return _OutputJoiner(rows, dim, weights, losses).join(outputs)
 
 
 class Joiner:
@@ -76,8 +44,14 @@ class Joiner:
         self.require(cls, parts, path)
         if cls is PackedSequence:
             raise TypeError(self.cannot(path, "it is a PackedSequence, whose rows are interleaved"))
-        if isinstance(first, (list, tuple)) and self._has_value_per_row(parts):
+        if isinstance(first, (list, tuple)) and self._has_value_per_row(parts, path):
             return kind.build(first, list(chain.from_iterable(parts)))
+        return self._containers(kind, parts, path)
+
+    def _containers(self, kind: Kind, parts: Sequence[Any], path: Path) -> Any:
+        """Join what the chunks hold under each key."""
+        first = parts[0]
+        cls: type = type(first)
         values: list[Any] = []
         for key, column in self._columns(kind, parts, path):
             if type(column[0]) is Tensor:
@@ -109,7 +83,7 @@ class Joiner:
         """Concatenate on the first chunk's device, or say why the shapes forbid it."""
         shapes = [part.shape for part in parts]
         if not all(-len(shape) <= dim < len(shape) for shape in shapes) or _differ_beside(shapes, dim):
-            reason = f"its shapes {_listed(shapes)} do not line up along dimension {dim}"
+            reason = f"its shapes {listed(shapes)} do not line up along dimension {dim}"
             raise ValueError(self.cannot(path, reason))
         return torch.cat([part.to(parts[0].device) for part in parts], dim)
 
@@ -124,7 +98,7 @@ class Joiner:
     def cannot(self, path: Path, reason: str) -> str:
         return f"Cannot join {describe(path, self.root)}: {reason}. {self.remedy}"
 
-    def _has_value_per_row(self, parts: Sequence[Any]) -> bool:
+    def _has_value_per_row(self, parts: Sequence[Any], path: Path) -> bool:
         if not parts[0] or isinstance(parts[0][0], Tensor) or [len(part) for part in parts] != self.rows:
             return False
         if isinstance(parts[0], list) and len(set(self.rows)) > 1:  # lengths that follow the rows settle it
@@ -165,87 +139,6 @@ class Joiner:
         return [(key, [other[key] for other in entries]) for key in entries[0]]
 
 
-class _OutputJoiner(Joiner):
-    """Finds the rows of each tensor from its shapes, and averages losses."""
-
-    root = "output"
-    remedy = (
-        "Return tensors with their rows first, or use a single chunk. To work on each chunk's own output, "
-        "use forward_backward and return what you need from compute_loss."
-    )
-
-    def __init__(
-        self, rows: Sequence[int], dim: int, weights: Sequence[float], losses: Container[Path]
-    ) -> None:
-        self._losses = losses
-        self._rows, self._total, self.dim = list(rows), sum(rows), dim
-        self.weights = [float(weight) for weight in weights]
-        if not all(0 <= weight < math.inf for weight in self.weights):
-            raise ValueError(f"The chunks' weights must be finite and not negative, but are {self.weights}.")
-        if not any(self.weights):  # nothing was scored: report what the model does, as for the whole batch
-            self.weights = [float(count) for count in rows]
-
-    @property
-    def rows(self) -> list[int]:
-        return self._rows
-
-    def tensors(self, parts: Any, path: Path) -> Tensor:
-        first, dim = parts[0], self.dim
-        if first is parts[-1] and first.ndim and all(part is first for part in parts):
-            return first  # a parameter or a buffer, whatever its shape suggests
-        try:  # The usual case. Reading every chunk's shape first would cost as much as joining small tensors.
-            if (
-                first.shape[dim] == self._rows[0]
-                and (joined := torch.cat(parts, dim)).shape[dim] == self._total
-            ):
-                return joined
-        except (RuntimeError, IndexError, TypeError):
-            pass
-        self.require(Tensor, parts, path)
-        shapes = [part.shape for part in parts]
-        if all(len(shape) > dim for shape in shapes) and [shape[dim] for shape in shapes] == self.rows:
-            return self.cat(parts, dim, path)
-        if not any(shapes) and first.is_floating_point() and (_is_loss(path) or path in self._losses):
-            wide = torch.promote_types(first.dtype, torch.float32)
-            return self._loss([part.to(first.device, wide) for part in parts]).to(first.dtype)
-        dims = self._other_dims(shapes)
-        if all_equal(parts):
-            if not dims or not first.numel() or all(part.is_set_to(first) for part in parts):
-                return first
-            reason = f"it is equal in all chunks, yet its shape {list(first.shape)} could hold their rows"
-        elif len(dims) == 1:
-            return self.cat(parts, dims[0], path)
-        elif not any(shapes):
-            reason = "it is a scalar that differs between chunks (a loss is averaged if named so, or first)"
-        else:
-            which = "more than one dimension" if dims else "no dimension"
-            reason = f"{which} of its shapes {_listed(shapes)} follows the chunks' rows {_listed(self.rows)}"
-        raise ValueError(self.cannot(path, reason))
-
-    def values(self, parts: Sequence[Any], path: Path) -> Any:
-        if all(isinstance(part, float) for part in parts) and _is_named_loss(path):
-            return self._loss(parts)
-        return super().values(parts, path)
-
-    def _other_dims(self, shapes: list[torch.Size]) -> list[int]:
-        """The dimensions that could hold the rows, given that the expected one does not."""
-        ndim = len(shapes[0])
-        if not ndim or any(len(shape) != ndim for shape in shapes):
-            return []
-        dims = [dim for dim in range(ndim) if [shape[dim] for shape in shapes] == self.rows]
-        # Tokens flattened row by row. Had time come first, the chunks' tokens would interleave.
-        per_row = shapes[0][0] // self.rows[0]
-        flattened = self.dim == 0 and [shape[0] for shape in shapes] == [per_row * n for n in self.rows]
-        return [0] if flattened and (ndim == 2 or not dims) else dims
-
-    def _loss(self, parts: Sequence[Any]) -> Any:
-        total = sum(self.weights)
-        # A chunk with nothing to score has a loss of NaN, which a weight of 0 would not remove.
-        return sum(
-            part * (weight / total) for part, weight in zip(parts, self.weights, strict=True) if weight
-        )
-
-
 def all_equal(parts: Sequence[Tensor]) -> bool:
     """Whether the tensors have the same shape and values."""
     first = parts[0]
@@ -255,18 +148,10 @@ def all_equal(parts: Sequence[Tensor]) -> bool:
     return all(bool(((other == first) | (other.isnan() & first.isnan())).all()) for other in others)
 
 
-def _is_named_loss(path: Path) -> bool:
-    return any(isinstance(key, str) and "loss" in key.lower() for key in path)
-
-
-def _is_loss(path: Path) -> bool:
-    return path in ((), (0,)) or _is_named_loss(path)
-
-
 def _differ_beside(shapes: list[torch.Size], dim: int) -> bool:
     return len({(shape[:dim], shape[dim:][1:]) for shape in shapes}) > 1
 
 
-def _listed(items: Sequence[Any]) -> str:
+def listed(items: Sequence[Any]) -> str:
     shown = [str(list(item) if isinstance(item, torch.Size) else item) for item in items[:4]]
     return "(" + ", ".join(shown + ["..."] * (len(items) > 4)) + ")"

@@ -55,6 +55,26 @@ class Along(Marker):
         return f"Along({self.value!r}, {self.dim})"
 
 
+class PerRow(Marker):
+    """Cut a list by its items, each of which belongs to one row, whatever their shapes suggest.
+
+    Args:
+        items: A list or a tuple with one item for each row.
+    """
+
+    __slots__ = ("items",)
+
+    def __init__(self, items: list[Any] | tuple[Any, ...]) -> None:
+        if not isinstance(items, list) and type(items) is not tuple:
+            raise TypeError(
+                f"PerRow takes a list or a tuple with one item for each row, not a {type(items).__name__}."
+            )
+        self.items = items
+
+    def __repr__(self) -> str:
+        return f"PerRow({self.items!r})"
+
+
 class Chunks(Marker):
     """A batch, or a part of one, that is already cut. The pieces may differ in shape.
 

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from pipehelper._numbers import whole_number
 from pipehelper.batch.containers import attributes, is_cache, kind_of
-from pipehelper.batch.markers import Along, Chunks, Marker
-from pipehelper.batch.tree import MAX_DEPTH, SCALARS, Path, is_opaque, leaves, named_leaves, too_deep
+from pipehelper.batch.markers import Along, Chunks, Marker, PerRow, check_chunk_count
+from pipehelper.batch.tree import (
+    MAX_DEPTH,
+    SCALARS,
+    Path,
+    describe,
+    is_opaque,
+    leaves,
+    named_leaves,
+    too_deep,
+)
+
+_MOST_ATTRIBUTES = 128
 
 
 class Source(NamedTuple):
-    """A tensor that could define the rows of a batch, or a `Chunks` marker."""
+    """A tensor or a list that could define the rows of a batch, or a `Chunks` marker."""
 
     path: Path
     value: Any
@@ -22,11 +37,11 @@ class Source(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return int(self.value.size(self.dim))
+        return int(self.value.size(self.dim)) if isinstance(self.value, Tensor) else len(self.value)
 
 
 def sources(batch: Any, dim: int = 0, prefix: Path = (), depth: int = 0) -> Iterator[Source]:
-    """The tensors that have a dimension to cut, and the `Chunks` markers, in order."""
+    """The tensors that have a dimension to cut, the lists in `PerRow`, and the `Chunks` markers, in order."""
     if depth + len(prefix) > MAX_DEPTH:
         raise too_deep()
     for path, leaf in named_leaves(batch):
@@ -37,6 +52,8 @@ def sources(batch: Any, dim: int = 0, prefix: Path = (), depth: int = 0) -> Iter
             yield from sources(leaf.value, leaf.dim, prefix + path, depth + 1)
         elif isinstance(leaf, Chunks):
             yield Source(prefix + path, leaf, dim)
+        elif isinstance(leaf, PerRow):
+            yield Source(prefix + path, leaf.items, 0)
 
 
 def main_source(found: Sequence[Source], main_input: str | None) -> Source | None:
@@ -45,6 +62,29 @@ def main_source(found: Sequence[Source], main_input: str | None) -> Source | Non
     if named:
         return min(named, key=lambda source: source.path.index(main_input))
     return found[0] if found else None
+
+
+def even_rows(total: int, most: int) -> list[int]:
+    """The rows of at most `most` chunks, which differ by at most one."""
+    count = min(total, whole_number("chunks", most, least=1))
+    check_chunk_count(count)
+    size, longer = divmod(total, count)
+    return [size + 1] * longer + [size] * (count - longer)
+
+
+def name_of(path: Path, call: bool) -> str:
+    """How a message spells a part of a batch, or of the `(args, kwargs)` of a call."""
+    if call and path:
+        return describe(path[1:], "kwargs" if path[0] else "args")
+    return describe(path, "batch")
+
+
+def refuse_no_rows(main: Source, call: bool) -> None:
+    if not main.rows:
+        size = f"shape {list(main.value.shape)}" if isinstance(main.value, Tensor) else "no items"
+        raise ValueError(
+            f"The batch is empty: {name_of(main.path, call)} has {size}. Skip batches that have no rows."
+        )
 
 
 def is_per_row(parts: Sequence[Any]) -> bool:
@@ -81,6 +121,44 @@ def holds_rows(leaf: Any) -> bool:
             pending.extend(kind.values(node))
         elif isinstance(node, (set, frozenset, deque)):
             pending.extend(node)
-        elif not is_opaque(node):
+        elif not is_opaque(node) or _is_callable_record(node):
             pending.extend(attributes(node).values())
     return False
+
+
+def may_be_data(function: Any, rows: int) -> bool:
+    """Whether a callable object keeps a tensor with the batch's rows, or keeps one and takes no input.
+
+    Only its nearest attributes are read, since a tokenizer has a whole vocabulary among them.
+    """
+    if _is_code(function):
+        return False
+    call = getattr(type(function).__call__, "__code__", None)
+    takes_nothing = call is not None and call.co_argcount == 1 and not call.co_flags & inspect.CO_VARKEYWORDS
+    found = list(attributes(function).values())
+    for node in islice(found, _MOST_ATTRIBUTES):
+        cls: type = type(node)
+        if cls in SCALARS or isinstance(node, nn.Parameter):
+            continue
+        if isinstance(node, Tensor):
+            if node.ndim and (takes_nothing or len(node) == rows):
+                return True
+        elif (kind := kind_of(cls)) is not None:
+            found.extend(islice(kind.values(node), _MOST_ATTRIBUTES))
+        elif not is_opaque(node):
+            found.extend(attributes(node).values())
+    return False
+
+
+def _is_code(node: Any) -> bool:
+    return not callable(node) or isinstance(node, (type, nn.Module, partial)) or inspect.isroutine(node)
+
+
+def _is_callable_record(node: Any) -> bool:
+    """Whether it is read like a mapping, or its call only lists its contents, as a graph's does."""
+    if _is_code(node):
+        return False
+    cls = type(node)
+    if hasattr(cls, "keys") and hasattr(cls, "__getitem__"):
+        return True
+    return inspect.isgeneratorfunction(cls.__call__) and cls.__call__.__code__.co_argcount == 1

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipehelper.batch.containers import OBJECT, Attribute, Kind, attributes, is_cache, kind_of
+from pipehelper.batch.containers import LIST, OBJECT, Attribute, Kind, attributes, is_cache, kind_of
 
 Path = tuple[Hashable, ...]
 
@@ -94,6 +94,26 @@ def _gather_named(node: Any, path: Path, caches: bool, found: list[tuple[Path, A
     else:
         for key, value in kind.items(node):
             _gather_named(value, (*path, key), caches, found)
+
+
+def named_sequences(tree: Any) -> list[tuple[Path, Any]]:
+    """Every list and plain tuple with the keys that lead to it, each before those that it holds."""
+    found: list[tuple[Path, Any]] = []
+    _gather_sequences(tree, (), found)
+    return found
+
+
+def _gather_sequences(node: Any, path: Path, found: list[tuple[Path, Any]]) -> None:
+    cls: type = type(node)
+    if (kind := kind_of(cls)) is None:
+        return
+    if len(path) >= MAX_DEPTH:
+        raise too_deep()
+    if cls is tuple or kind is LIST:
+        found.append((path, node))
+    for key, value in node.items() if cls is dict else kind.items(node):
+        if type(value) is not Tensor and type(value) not in SCALARS:
+            _gather_sequences(value, (*path, key), found)
 
 
 def map_tensors(
