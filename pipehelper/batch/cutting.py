@@ -92,7 +92,7 @@ def cut(
     per_row.update(source.path for source in declared)
     cutter = Cutter(rows, main, call=call, independent=True, lists=per_row)
     if len(rows) > 1 and main is not None and not marked:
-        doubts.report_second_dimension(batch, main, per_row, call, on_doubt)
+        doubts.report_second_dimension(batch, found, main, per_row, call, on_doubt)
     pieces = cutter.cut(batch)
     if len(rows) > 1:
         doubts.report_lists(lists, per_row, call, on_doubt)

@@ -23,11 +23,15 @@ def warn_each_time(topic: Hashable, message: str) -> None:
 
 
 def report_second_dimension(
-    batch: Any, main: Source, lists: set[Path], call: bool, on_doubt: OnDoubt
+    batch: Any, found: Sequence[Source], main: Source, lists: set[Path], call: bool, on_doubt: OnDoubt
 ) -> None:
     if main.dim or not isinstance(main.value, Tensor):
         return
-    if (doubt := rows_in_doubt(batch, main.rows, [main.value])) and not is_inside(doubt[0], lists):
+    square = (main.rows, main.rows)
+    stacks = (s for s in found if isinstance(s.value, Tensor) and s.value.ndim > 2)
+    if not any(s.value.shape[:2] == square and not is_inside(s.path, lists) for s in stacks):
+        return  # This saves most batches another walk.
+    if doubt := rows_in_doubt(batch, main.rows, [main.value]):
         name = name_of(doubt[0], call)
         on_doubt(
             ("dimension", name),
