@@ -192,7 +192,7 @@ def _may_be_rows(parts: Sequence[Any]) -> bool:
 
 
 def _first_sizes(items: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(leaf.shape[:1] if isinstance(leaf, Tensor) else leaf is None for leaf in leaves(items))
+    return tuple(None if item is None else tuple(x.shape[:1] for x in tensors(item)) for item in items)
 
 
 def _is_named_loss(path: Path) -> bool:
