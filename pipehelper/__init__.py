@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pipehelper._version import __version__
 
 if TYPE_CHECKING:
-    from pipehelper.batch import Along, Chunks, Whole
+    from pipehelper.batch import Along, Chunks, PerRow, Whole
     from pipehelper.batch_size import ConstantBatchSize, RampUpBatchSize
     from pipehelper.calls.training import StepResult
     from pipehelper.check.verification import Verification
@@ -20,6 +20,7 @@ __all__ = [
     "Along",
     "Chunks",
     "ConstantBatchSize",
+    "PerRow",
     "Pipeline",
     "PipelineHelper",
     "PipelineWorkItem",
@@ -36,7 +37,7 @@ __all__ = [
 
 # Imported on first use, so that `pipehelper.schedules` and its commands start without torch.
 _HOMES = {
-    "batch": ("Along", "Chunks", "Whole"),
+    "batch": ("Along", "Chunks", "PerRow", "Whole"),
     "batch_size": ("ConstantBatchSize", "RampUpBatchSize"),
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
     "helper": ("PipelineHelper", "PipelineWorkItem"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import warnings
@@ -16,6 +17,6 @@ def is_ours(code: CodeType) -> bool:
 
 def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
-    while frame is not None and is_ours(frame.f_code):
+    while frame is not None and (is_ours(frame.f_code) or frame.f_code.co_filename == contextlib.__file__):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

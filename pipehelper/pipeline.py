@@ -69,9 +69,9 @@ class Pipeline:
             short.
         timeout: Raise `TimeoutError`, saying who holds and who awaits each device, if no turn ends for this
             many seconds.
-        check: Whether to make every result that of the plain model on the whole batch. The first call of each
-            kind then runs a few rows both whole and cut. That shows how to weigh and join the chunks, and what
-            must run uncut, which `fallbacks` then names.
+        check: Whether to make every result that of the plain model on the whole batch. The first call of a
+            kind then runs a few rows both whole and cut. That shows how to weigh and join the chunks, and
+            what must run uncut, which `fallbacks` then names.
         harmless_state: Attributes that the model changes during a call, but on which no result depends. Give
             their names as a warning spells them; `*` stands for any text. They then cost no overlap.
 
@@ -304,8 +304,10 @@ class Pipeline:
         return engine.exclusively(step)
 
     def _cut(self, batch: Any, call: bool = False, most: MostChunks | None = None) -> Cut:
-        main_input = getattr(self.model, "main_input_name", None)
-        return cut(batch, most or _most_chunks(self.plan), main_input=main_input, call=call)
+        main_input, on_doubt = getattr(self.model, "main_input_name", None), self._engine.warnings.once
+        return cut(
+            batch, most or _most_chunks(self.plan), main_input=main_input, call=call, on_doubt=on_doubt
+        )
 
 
 def _most_chunks(plan: Plan, as_if_large: bool = False) -> MostChunks:

@@ -17,7 +17,7 @@ from pipehelper.runtime.step import Step
 
 
 def call(engine: Engine, pieces: Cut, function: Callable[..., Any] | None = None) -> Any:
-    """Call the model, or `function`, on chunks of `(args, kwargs)`. The result goes to the first input's device."""
+    """`pieces` are chunks of `(args, kwargs)`, for the model or for a `function` that calls it."""
     counted = has_count(pieces.chunks[0][1])
 
     def run(index: int, batch: Any) -> tuple[Any, None]:
@@ -38,8 +38,16 @@ def call(engine: Engine, pieces: Cut, function: Callable[..., Any] | None = None
         outputs = _take_outputs(step)
         warn_of_doubtful_rows(engine, pieces, outputs[0])
         outputs = send_home(engine, outputs, pieces.chunks[0])
-        losses = step.facts.probe.loss.outputs
-        return join(outputs, pieces.rows, dim=pieces.dim, weights=weights, losses=losses)
+        losses, on_doubt = step.facts.probe.loss.outputs, engine.warnings.once
+        return join(
+            outputs,
+            pieces.rows,
+            dim=pieces.dim,
+            weights=weights,
+            losses=losses,
+            batch=pieces,
+            on_doubt=on_doubt,
+        )
 
 
 def outputs_of_chunks(

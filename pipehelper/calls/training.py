@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from pipehelper._warn import warn
 from pipehelper.batch import Cut, map_tensors
 from pipehelper.calls import whole
+from pipehelper.calls.doubts import warn_of_doubtful_weights
 from pipehelper.calls.kinds import kind_of_call
 from pipehelper.loss import checks
 from pipehelper.loss.counts import check_weight, weigh
@@ -113,7 +114,7 @@ class Scaling:
 class PreparedStep:
     """A batch in chunks, with what to weigh them by.
 
-    With `inner_calls`, there is one chunk, and the model's calls inside the loss are handed to what that gives.
+    With `inner_calls` there is one chunk, and what that gives makes the model's calls inside the loss.
     """
 
     pieces: Cut
@@ -163,6 +164,8 @@ def run(
             step.probe(next(chunk for chunk in step.chunks if weights[chunk.index]))
             if weight is None:
                 weights = revised_weights(pieces, step.facts.probe.loss, weights, counted)
+        if weight is None:
+            warn_of_doubtful_weights(engine, pieces, step.facts.probe.loss)
         used = weight if isinstance(weight, Weights) else Weights(weights, sum(weights))
         total = scaling.total(used.total)
         shares = Weights(weights, normalizer or total).shares

@@ -1,4 +1,4 @@
-"""Running the user's code once, on a whole batch and the caller's thread, and cutting only the calls in it."""
+"""Running the user's code on a whole batch and on the caller's thread, and cutting only the calls in it."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ Weight = Callable[[Any], Any] | None
 
 
 class CheckedCalls:
-    """`most` is for `cut`. No batch that it is given may hold `Chunks`, which have no whole to compare with."""
+    """`most` is for `cut`. Its batches must hold no `Chunks`, which have no whole to compare with."""
 
     def __init__(self, engine: Engine, most: MostChunks) -> None:
         self._engine, self._most, self._checker = engine, most, Checker(engine)
@@ -46,12 +46,11 @@ class CheckedCalls:
         given = self._batch(batch, engine.model, is_call=False)
         loss = Loss(given, compute_loss, weight, engine.model, scaling.scaler is not None)
         with self._checker.decision(engine, loss, self._inner_calls) as decision:
-            way, pieces = decision.verdict.way, decision.batch and decision.batch.pieces
-            if way is Way.CUT:
-                assert pieces is not None
-                yield PreparedStep(pieces, self._in_callers_unit(loss, decision, scaling))
-            elif way is Way.UNCHECKED and pieces is not None:
-                yield PreparedStep(pieces, weight)
+            way, marked = decision.verdict.way, decision.batch
+            if marked is not None and way is Way.CUT:
+                yield PreparedStep(marked.pieces, self._in_callers_unit(loss, decision, scaling))
+            elif marked is not None and way is Way.UNCHECKED:
+                yield PreparedStep(marked.pieces, weight)
             else:
                 inner_calls = partial(self._inner_calls, names={}) if way is Way.INNER else None
                 pieces = given.whole()
@@ -109,7 +108,7 @@ class CheckedCalls:
         return replace(batch, most=2) if self._checker.is_checking else batch
 
     def _in_callers_unit(self, loss: Loss, decision: Decision, scaling: Scaling) -> Weights:
-        """The chunks' weights. Their total also weighs the batch against others, which the check cannot see."""
+        """The chunks' weights. Their total weighs the batch against others, which the check cannot see."""
         assert decision.batch is not None and decision.counts is not None
         verdict, pieces, counts, reports = (
             decision.verdict,

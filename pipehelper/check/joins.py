@@ -55,7 +55,7 @@ class RuleJoiner(Joiner):
 
 
 Fit = Callable[[Path, Sequence[Tensor], Tensor], Weights | None]
-"""Finds the weights under which the chunks' vectors at a path add up to the whole batch's, if there are any."""
+"""Finds the weights, if any, under which the chunks' vectors at a path add up to the whole batch's."""
 
 
 class LearningJoiner(RuleJoiner):

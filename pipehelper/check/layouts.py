@@ -1,4 +1,4 @@
-"""Ways to cut a batch whose shapes do not settle it. The check tries them, and keeps the one that is right."""
+"""Ways to cut a batch whose shapes do not settle it. The check tries them, and keeps the right one."""
 
 from __future__ import annotations
 

@@ -95,13 +95,22 @@ class _OneContext(TorchFunctionMode):
 
 
 class Record(_OneContext):
-    """It also notes the `dtypes` that are computed in. `recomputed` has the names of such layers."""
+    """It also notes the `dtypes` that are computed in.
 
-    def __init__(self, noise: Noise, devices: Iterable[torch.device], recomputed: Container[str]) -> None:
+    Args:
+        noise: Where to record.
+        devices: Those whose generators may be used.
+        recomputed: The names of the layers that a step recomputes.
+        watches_python: Whether to find out which modules use `PythonGenerators`, which is slow.
+    """
+
+    def __init__(
+        self, noise: Noise, devices: Iterable[torch.device], recomputed: Container[str], watches_python: bool
+    ) -> None:
         super().__init__(noise)
         noise.calls, self._recomputed = self._calls, recomputed
         self._states = {device: generators.get_state(device) for device in devices}
-        self._python = PythonGenerators()
+        self._python = PythonGenerators() if watches_python else None
         self.dtypes: set[torch.dtype] = set()
 
     def _saw(self, context: ChunkContext, key: tuple[Any, int], args: Any, kwargs: Any, result: Any) -> None:
@@ -109,8 +118,8 @@ class Record(_OneContext):
         if not isinstance(first, Tensor):
             return
         self.dtypes.add(first.dtype)
-        if (python := PythonGenerators()) != self._python:  # the code that drew is still running, most likely
-            self._python, self._noise.is_unmatched = python, True
+        if self._python is not None and (now := PythonGenerators()) != self._python:
+            self._python = now  # the module that drew is most likely the one that calls this function
             self._silence_caller()
         if not (any([self._has_moved(CPU), self._has_moved(first.device)]) or kwargs.get("generator")):
             return

@@ -55,7 +55,7 @@ class Outcome:
         return float(self.outputs[()].values)
 
     def evidence(self, like: Outcome) -> Tensor:
-        """The vector that best shows how a loss is weighted. Rows differ far more in gradient than in loss."""
+        """What best shows how a loss is weighted. Rows differ far more in their gradients than in loss."""
         parts = [self.gradients.get(name, torch.zeros_like(each)) for name, each in like.gradients.items()]
         return torch.cat(parts) if parts else self.outputs[()].values
 
@@ -114,8 +114,10 @@ def difference(
     if differing := [name for name, error in errors.items() if not error <= tolerance]:
         return f"the gradient of {differing[-1]}"  # those before it may only have inherited the difference
     for name in filter(matters, {**expected.state, **found.state}):
-        one, other = found.state.get(name), expected.state.get(name)
-        if one is None or other is None or _first_to_differ(one, other, tolerance) is not None:
+        one, other = found.state.get(name, {}), expected.state.get(name, {})
+        # Other objects, such as the hooks that a model installs on first use, are made anew in each run.
+        is_data = not all(isinstance(value, type) for value in (*one.values(), *other.values()))
+        if is_data and _first_to_differ(one, other, tolerance) is not None:
             return f"what the call leaves in {name}"
     return None
 

@@ -38,7 +38,7 @@ def run_plainly(engine: Engine, watch: WatchCopies | None, function: Callable[[C
 def run_without_copies(engine: Engine, function: Callable[[ChunkContext], T]) -> T:
     """Layers get their arguments where they are, and each operator fetches what it reads.
 
-    So every write goes to the one real tensor. A kernel that bypasses PyTorch's functions cannot run this way.
+    So every write goes to the one real tensor. A kernel that bypasses torch functions cannot run this way.
     """
     instrumentation, links = engine.instrumentation, engine.links
     devices, parameters = instrumentation.stage_devices, ParameterStore(links, {})

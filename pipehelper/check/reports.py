@@ -26,8 +26,8 @@ class Reports:
     def checks_every_call(self) -> None:
         self._warnings.once(
             "checks",
-            "Every call is checked anew, whole against in chunks, which costs several passes. That is because "
-            "no two look alike. Keep the strings and flags of the model, the loss and the batch the same.",
+            "Every call is checked anew, whole against in chunks, which costs several passes, because no two "
+            "look alike. Keep the strings and flags of the model, the loss and the batch the same.",
         )
 
     def wrong_weight(self) -> None:
@@ -41,7 +41,7 @@ class Reports:
         self._warnings.once(
             "unit of replicas",
             "The loss is not a mean over the scored labels or the rows that replicas count by default. Its "
-            "chunks are weighted rightly, but the replicas are not. Pass weight= to say what it is a mean over.",
+            "chunks are weighted rightly, but the replicas are not. Pass weight= to say what counts.",
         )
 
     def unit_of_normalizer(self, normalizer: float, rows: float) -> None:

@@ -1,4 +1,4 @@
-"""Choosing the rows on which to compare: few enough to fit, and unlike enough to show how they are weighted."""
+"""Choosing the rows on which to compare: few enough to fit, and unlike enough to show their weights."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ class Trial:
         engine: For the trial's steps. It shares the pipeline's threads, but learns and warns on its own.
         silenced: The modules that are in eval mode for now, because they would draw random numbers.
         has_outer_graph: Whether the user's code reached a tensor whose graph is older than the trial.
-        hooked: The parameters with hooks that wait for their gradient. Those are off, as one may step a weight.
+        hooked: The parameters whose hooks wait for their gradient. Those are off, as they may update it.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class Trial:
         self._generators = States(engine.instrumentation.generators), PythonGenerators()
         self._gradients: dict[Tensor, Tensor | None] = {}  # of the leaves outside the trial
         self._dtypes: set[torch.dtype] = set()
+        self._uses_python = False  # whether the code draws from Python's or NumPy's generator
         self._first_node = _torch.next_node_number()
         self._exit = ExitStack()
 
@@ -92,11 +93,11 @@ class Trial:
     def reference(self, function: Function, batch: Any, recompute: bool = False) -> Reference:
         """Run the plain model on `batch`, with dropout off. `recompute` is for when it does not fit."""
         while True:
-            watch = None if recompute else WatchCopies()
+            watch, known = None if recompute else WatchCopies(), (len(self.silenced), self._uses_python)
             reference = self._record(function, batch, partial(run_plainly, self.engine, watch))
-            if reference.noise.to_silence <= self.silenced:
-                break
             self.silenced |= reference.noise.to_silence
+            if known == (len(self.silenced), self._uses_python):
+                break
         if watch is not None and watch.were_written:
             with suppress(RuntimeError, ValueError):  # a custom kernel has met another device's tensor
                 reference = self._record(function, batch, partial(run_without_copies, self.engine))
@@ -166,13 +167,17 @@ class Trial:
 
         def run(context: ChunkContext) -> Any:
             inputs = whole.on_first_device(context, copy_of(batch))
-            record = Record(noise, engine.instrumentation.generators, engine.plan.recomputed)
+            record = Record(
+                noise, engine.instrumentation.generators, engine.plan.recomputed, self._uses_python
+            )
             with self._bounds_checked(), self._saved.guarding_writes(), record:
                 result = function(inputs)
             self._dtypes |= record.dtypes
             return self.backward(result)
 
         outcome = self.outcome(partial(runner, run))
+        if PythonGenerators() != self._generators[1]:
+            self._uses_python = noise.is_unmatched = True
         return Reference(outcome, noise, tolerance_for(engine.model, engine.plan, self._dtypes))
 
     def _bounds_checked(self) -> AbstractContextManager[Any]:

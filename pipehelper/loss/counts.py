@@ -24,7 +24,9 @@ class Count:
     ignore_index: int = -100
 
     def __call__(self, chunk: Any) -> Tensor:
-        targets = dict(named_leaves(chunk))[self.path]
+        targets = dict(named_leaves(chunk)).get(self.path)
+        if targets is None:  # A chunk of fewer rows has a shorter list of targets.
+            return torch.zeros((), dtype=torch.long)
         return ((targets[..., 1:] if self.shifted else targets) != self.ignore_index).sum()
 
 

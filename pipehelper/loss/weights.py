@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from pipehelper.batch import Cut
+from pipehelper.batch.lists import is_inside
 from pipehelper.loss.counts import find_labels, weigh
 from pipehelper.loss.tracing import LossInfo
 
@@ -48,6 +49,8 @@ def share_count(inputs: Any, share: float) -> None:
 def default_weights(pieces: Cut, loss: LossInfo) -> list[float]:
     """The scored labels of each chunk, or else its rows."""
     count = loss.labels or find_labels(pieces.chunks[0])
+    if count is not None and is_inside(count.path, pieces.lists):  # These are the labels of one row only.
+        count = None
     return [float(rows) for rows in pieces.rows] if count is None else weigh(pieces.chunks, count)
 
 

@@ -22,7 +22,8 @@ from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.batch import leaves
-from pipehelper.batch.rows import main_source, sources
+from pipehelper.batch.lists import Lists
+from pipehelper.batch.rows import sources
 from pipehelper.placement import Plan
 from pipehelper.replicas.buckets import Layout
 from pipehelper.replicas.buffers import Buffers
@@ -52,7 +53,7 @@ _DISAGREEMENTS = {
 
 def has_no_rows(batch: Any, main_input: str | None) -> bool:
     """Whether a replica's share of the batch is empty: None, or tensors of no rows."""
-    main = main_source(list(sources(batch)), main_input)
+    main = Lists(batch).main(list(sources(batch)), main_input)
     if main is None:
         return all(leaf is None for leaf in leaves(batch))
     return isinstance(main.value, Tensor) and main.rows == 0

@@ -2,6 +2,8 @@
 
 import copy
 
+import diffusers
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -130,16 +132,15 @@ def test_a_language_model_with_its_loss_cache_and_hidden_states(devices):
 def test_decoding_on_from_a_cache(devices):
     model, ids = tiny.llama().eval(), tiny.texts(rows=8)["input_ids"]
     expected, pipe = model(ids).logits[:, -1], checked(model, devices)
-    cache = pipe(ids[:, :-1], use_cache=True).past_key_values
+    cache = pipe(ids[:, :-1], use_cache=True).cache
     with pytest.warns(UserWarning, match="given a cache"):
-        assert_close(pipe(ids[:, -1:], past_key_values=cache).logits[:, -1], expected)
+        assert_close(pipe(ids[:, -1:], cache=cache).logits[:, -1], expected)
     assert cache.get_seq_length() == ids.shape[1]
 
 
 @pytest.mark.parametrize("count", [4, 6])
 def test_flux_needs_no_markers(accelerators, count):
     """With six rows, `txt_ids` looks as if it had them."""
-    diffusers = pytest.importorskip("diffusers")
     sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": [4, 4, 8]}
     model = diffusers.FluxTransformer2DModel(
         1, 4, num_layers=1, num_single_layers=3, joint_attention_dim=32, pooled_projection_dim=32, **sizes
@@ -156,8 +157,6 @@ def test_flux_needs_no_markers(accelerators, count):
 
 
 def test_a_teacher_that_the_loss_calls_with_the_adapter_off():
-    import peft
-
     def loss(model, batch):
         with torch.no_grad(), model.disable_adapter():
             before = model(input_ids=batch["input_ids"]).logits[:, -1, 0]

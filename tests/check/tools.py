@@ -34,7 +34,7 @@ def overlaps(profile):
 
 
 def assert_steps_match(model, devices, batches, compute_loss, *, fallback=None, overlap=True, **options):
-    """A step on each batch, and the last one again. `fallback` is a part of the one warning, if there is one."""
+    """A step on each batch, and the last one again. `fallback` is a part of the one warning, if any."""
     reference, pipe = copy.deepcopy(model), checked(model, devices, **options)
 
     def step(batch):
@@ -83,4 +83,4 @@ def assert_calls_match(model, devices, calls, *, fallback=None, overlap=True, **
 
 def assert_fallback(pipe, texts, fallback):
     assert texts == list(pipe.fallbacks)
-    assert [fallback in text for text in texts] == [True] * (fallback is not None), texts
+    assert texts == [] if fallback is None else (len(texts) == 1 and fallback in texts[0]), texts

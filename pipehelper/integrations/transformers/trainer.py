@@ -33,7 +33,7 @@ class PipelineTrainer(Trainer):
         args: As for `Trainer`.
         weight: For a loss that is a mean over something other than the scored labels or the rows, such as
             class weights: `weight(chunk)` is what it divides by.
-        check: Whether to do so, whatever the pipeline's own `check` is. Without it, a loss that is no mean over
+        check: Whether to do so, whatever the pipeline's `check` is. Without it, a loss that is no mean over
             the scored labels or the rows needs `weight`, and one that compares rows is wrong.
         **options: The other arguments of `Trainer`.
 
@@ -138,7 +138,7 @@ class PipelineTrainer(Trainer):
         if dropped is None:
             return self._loss(inputs, num_items_in_batch).mean(), None
         if has_loss:
-            loss, outputs = self._loss(inputs, num_items_in_batch, True)
+            loss, outputs = self._loss(inputs, num_items_in_batch, return_outputs=True)
             loss, dropped = loss.mean(), (*dropped, "loss")
         else:
             loss, outputs = None, self.pipeline.model(**inputs)
@@ -146,10 +146,10 @@ class PipelineTrainer(Trainer):
             return loss, tuple(value for key, value in outputs.items() if key not in dropped)
         return loss, outputs[1:] if has_loss else outputs
 
-    def _loss(self, inputs: Any, items: Items, *return_outputs: bool) -> Any:
+    def _loss(self, inputs: Any, items: Items, **options: bool) -> Any:
         with self._precision.around_loss(), self.compute_loss_context_manager():
             inputs = inputs.copy()  # compute_loss pops the labels
-            return self.compute_loss(self.pipeline.model, inputs, *return_outputs, num_items_in_batch=items)
+            return self.compute_loss(self.pipeline.model, inputs, num_items_in_batch=items, **options)
 
 
 class _MixedPrecision:
