@@ -11,16 +11,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import partial
 from operator import attrgetter
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NormBase = nn.modules.batchnorm._NormBase
+DefaultDeviceMode = DeviceContext  # the function mode of `with torch.device(...)` and `set_default_device`
 no_function_modes = torch._C.DisableTorchFunction
 push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
@@ -64,15 +66,39 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def has_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def accumulator_hook_tables(parameter: Tensor, dummy: Any = print) -> list[dict[int, Any]]:
+    """The Python pre-hooks and post-hooks of the node that adds to `.grad`, which a graph must be holding.
+
+    A node shows its tables only to the handle of a hook, so `dummy` is registered for a moment.
+    """
+    with no_function_modes():
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+    with node.register_prehook(dummy) as before, node.register_hook(dummy) as after:
+        return [before.hooks_dict_ref(), after.hooks_dict_ref()]  # type: ignore[list-item]
+
+
+def _hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
+    """Those that hold any hook."""
+    tables = [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+    # The node refers to its tensor, so a tensor that has a single user has no node.
+    may_have_node = tensor.is_leaf and tensor._use_count() > 1  # type: ignore[attr-defined]
+    if may_have_node and tensor.requires_grad and tensor.layout is torch.strided:
+        tables += accumulator_hook_tables(tensor)
+    return [table for table in tables if table]
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """On the tensor, or on the node that adds to its `.grad`. Ask only while no chunk is running."""
+    return bool(_hook_tables(tensor))
 
 
 @contextmanager
 def hooks_suspended(parameters: Sequence[Tensor]) -> Iterator[None]:
-    tables = [
-        table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks) if table
-    ]
+    tables = [table for parameter in parameters for table in _hook_tables(parameter)]
     kept = [dict(table) for table in tables]
     try:
         for table in tables:
@@ -92,6 +118,24 @@ def registries(
         module._buffers,
         (module._forward_pre_hooks, module._forward_hooks),
     )
+
+
+HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+PARAMETERS = "_parameters"
+CALL_TABLES = (PARAMETERS, "_modules", *HOOK_TABLES)
+"""The attributes in which a module keeps what its call goes by, other than buffers."""
+
+
+def global_hook_tables() -> dict[str, dict[int, Any]]:
+    """The forward hooks that apply to all modules, under the names of a module's own tables."""
+    tables = {name: getattr(nn.modules.module, f"_global{name}", None) for name in HOOK_TABLES}
+    return {name: table.copy() for name, table in tables.items() if table}
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -135,6 +179,8 @@ def top_function_mode() -> object:
 
 
 function_mode_depth = torch._C._len_torch_function_stack
+function_mode_at = torch._C._get_function_stack_at
+dispatch_mode_depth = torch._C._len_torch_dispatch_stack
 is_multithreading_enabled = torch._C._is_multithreading_enabled
 
 
@@ -156,6 +202,26 @@ def modes_pushed(function_modes: list[Any], dispatch_modes: list[Any]) -> Iterat
         for mode in dispatch_modes:
             torch._C._push_on_torch_dispatch_stack(mode)
             stack.callback(torch._C._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
+        yield
+
+
+def active_modes_outside_checkpoints() -> tuple[list[Any], list[Any]]:
+    """`active_modes`, without those by which a selective checkpoint keeps the results of operators."""
+    function_modes, dispatch_modes = active_modes()
+    return function_modes, [m for m in dispatch_modes if type(m).__module__ != "torch.utils.checkpoint"]
+
+
+@contextmanager
+def modes_replaced(function_modes: list[Any], dispatch_modes: list[Any]) -> Iterator[None]:
+    """`modes_pushed`, with this thread's present modes off."""
+    present = active_modes()
+    with ExitStack() as stack:
+        for _ in present[0]:
+            stack.callback(push_function_mode, pop_function_mode())
+        for mode in reversed(present[1]):
+            torch._C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+            stack.callback(torch._C._push_on_torch_dispatch_stack, mode)
+        stack.enter_context(modes_pushed(function_modes, dispatch_modes))
         yield
 
 
@@ -234,6 +300,43 @@ def checkpoints() -> Checkpoints:
             if generator is not None and generator.gi_suspended:  # or else its function is not running
                 found.append(generator.gi_frame.f_locals["new_frame"])
     return Checkpoints(found, None)
+
+
+def is_checkpoints_hook(pack: Callable[..., Any]) -> bool:
+    """Whether this saved-tensor hook belongs to a non-reentrant checkpoint, or to its replay."""
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
+def progress_of_checkpoint(pack: Callable[..., Any]) -> tuple[object, int, bool]:
+    """The checkpoint of such a hook, how many tensors the hook has saved, and whether it serves a replay."""
+    pack = inspect.unwrap(pack)
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "frame" in cells:
+        frame = cells["frame"].cell_contents
+        return frame, len(frame.weak_holders), False
+    frame = cells["target_frame_ref"].cell_contents()
+    return frame, frame.recomp_counter[cells["gid"].cell_contents], True
+
+
+def running_function() -> tuple[FunctionCtx, Sequence[Any]] | None:
+    """The node and the inputs of the autograd function in whose `forward` this is, if that takes a `ctx`."""
+    node, frame = None, inspect.currentframe()
+    while (frame := frame and frame.f_back) is not None:
+        code = frame.f_code
+        if code is _APPLY:
+            is_its_own = node is not None and node._forward_cls is frame.f_locals["cls"]
+            return (node, frame.f_locals["args"]) if node is not None and is_its_own else None
+        if code.co_argcount and isinstance(first := frame.f_locals.get(code.co_varnames[0]), FunctionCtx):
+            node = cast(Any, first)
+    return None
+
+
+_APPLY = torch.autograd.Function.apply.__code__
+
+
+def backward_method(node: Any) -> str:
+    """The name under which autograd looks for the backward pass on the node of an autograd function."""
+    return "apply_boxed" if getattr(node._forward_cls, "boxed_grads_call", False) else "apply"
 
 
 def may_replay(checkpoint: object) -> bool:

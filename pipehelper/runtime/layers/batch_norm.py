@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from pipehelper import _torch
 from pipehelper.runtime.context import thread
 from pipehelper.runtime.layers.forward import Forward
+from pipehelper.runtime.layers.patches import as_called, origin
+from pipehelper.runtime.layers.shortcuts import OwnMode
 
 
 class Moments(NamedTuple):
@@ -37,13 +38,21 @@ class BatchNormForward(Forward):
             return self.inner(*args, **kwargs)
         if not (norm.training and norm.track_running_stats):
             return _with_contiguous_gradient(self.inner(*args, **kwargs))
-        with _CatchStatistics(norm) as caught:
+        with _beneath_other_modes(caught := _CatchStatistics(norm)):
             output = self.inner(*args, **kwargs)
         if not _torch.in_backward():  # a recomputation has been counted already
             context.observations.moments += caught.moments
             if caught.counted and not caught.moments:  # it keeps its statistics in some other way
                 norm.num_batches_tracked += 1
         return _with_contiguous_gradient(output)
+
+
+def _beneath_other_modes(mode: OwnMode) -> AbstractContextManager[None]:
+    """A user's function mode must be shown the real buffers and momentum, so ours comes after it."""
+    modes, dispatch_modes = _torch.active_modes()
+    # PyTorch insists that the mode of the default device is the lowest.
+    modes.insert(sum(isinstance(each, _torch.DefaultDeviceMode) for each in modes), mode)
+    return _torch.modes_replaced(modes, dispatch_modes)
 
 
 def _with_contiguous_gradient(output: Any) -> Any:
@@ -53,7 +62,7 @@ def _with_contiguous_gradient(output: Any) -> Any:
     return output
 
 
-class _CatchStatistics(TorchFunctionMode):
+class _CatchStatistics(OwnMode):
     """Catches the update on its way to the buffers, so that a subclass's own forward runs as written."""
 
     def __init__(self, norm: Any) -> None:
@@ -63,7 +72,9 @@ class _CatchStatistics(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         norm, kwargs = self.norm, kwargs or {}
-        if func is functional.batch_norm and args[1] is norm.running_mean and kwargs["training"]:
+        func = as_called(func, kwargs)
+        is_batch_norm = origin(func) == ("torch.nn.functional", "batch_norm")
+        if is_batch_norm and args[1] is norm.running_mean and kwargs["training"]:
             x, mean, variance = args[0], torch.zeros_like(args[1]), torch.zeros_like(args[2])
             self.moments.append(Moments(norm, x.numel() // x.shape[1], mean, variance))
             return func(x, mean, variance, **{**kwargs, "momentum": 1.0})

@@ -1,6 +1,8 @@
 """Layers inside the model's own checkpoints, which call them again during the backward pass.
 
-Such a replay must have the device, the seed and the state of the call that it repeats.
+Such a replay must have the device, the seed and the state of the call that it repeats. It finds the hooks,
+weights and modes that are there at the time, as it would without a pipeline, since it also repeats code that
+we never see, such as the layer's own hooks. Libraries provide for that: peft registers its hooks again.
 """
 
 from __future__ import annotations
@@ -58,7 +60,7 @@ class OwnCheckpoints(LayerHook):
     def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
         if call.is_replay:
             return self._replay(proceed, call)
-        state = ReplayState(call.module, self._skipped)
+        state = ReplayState(call.module, self._skipped, with_code=False)
         record = _Record(call.layer, call.device, call.seed, state)
         self._log.record(_torch.checkpoints(), record)
         self._records.setdefault(call.layer, []).append(record)
@@ -68,7 +70,8 @@ class OwnCheckpoints(LayerHook):
 
     def _replay(self, proceed: Proceed, call: LayerCall) -> Any:
         # Without a record, the present state is restored afterwards, so that the replay leaves no trace.
-        state = ReplayState(call.module) if self._replaying is None else self._replaying.state
+        record = self._replaying
+        state = ReplayState(call.module, with_code=False) if record is None else record.state
         with state.rewound():
             output = proceed(call)
         if call.seed is not None:

@@ -10,17 +10,19 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from pipehelper import _torch
 from pipehelper.batch import leaves, map_tensors
 from pipehelper.batch.containers import is_cache
 from pipehelper.batch.tree import SCALARS
 from pipehelper.runtime.context import ChunkContext, LayerCall, LayerHook, Proceed, thread
+from pipehelper.runtime.layers.custom_functions import send_gradients_home
+from pipehelper.runtime.layers.patches import as_called
+from pipehelper.runtime.layers.shortcuts import OwnMode, in_users_function_mode
 from pipehelper.runtime.memory.parameters import is_weight
 
 # By name, so that each covers the function, the method and the operator.
@@ -35,14 +37,17 @@ _AUTOCAST_LOWERS |= {f"{op}{n}d" for op in ("conv", "conv_transpose") for n in (
 _HOLD_NO_TENSOR = SCALARS | {torch.dtype, torch.device, torch.Size}
 
 
-class AutoDeviceMode(TorchFunctionMode):
+class AutoDeviceMode(OwnMode):
     """It also gives autocast the step's copies of weights, and shows each call to the chunk's hooks."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or (context := thread.context) is None:
+        if is_dynamo_compiling():
+            return func(*args, **kwargs)
+        func = as_called(func, kwargs)
+        if (context := thread.context) is None:
             return func(*args, **kwargs)
         result = _call(context, func, args, kwargs)
         for after_function in context.hooks.after_function:
@@ -146,7 +151,7 @@ def _call(context: ChunkContext, func: Callable[..., Any], args: Any, kwargs: di
             context.note_device_mode_needed()
         if len(operands) > 1 and len({tensor.device for tensor in operands}) > 1:
             args, kwargs = _gather(context, name, operands, written, args, kwargs)
-    if context.config.casts and name in _AUTOCAST_LOWERS:
+    if context.config.casts and name in _AUTOCAST_LOWERS and not _would_notice_a_copy(args, kwargs):
         args, kwargs = map_tensors(lambda tensor: _lower(context, tensor), (args, kwargs))
     if written is None:
         return func(*args, **kwargs)
@@ -192,6 +197,7 @@ def _gather(
     }
     if moved:
         context.note_device_mode_needed()
+        send_gradients_home(context.config)
     return map_tensors(lambda tensor: moved.get(id(tensor), tensor), (args, kwargs))
 
 
@@ -231,8 +237,16 @@ def _to(context: ChunkContext, args: Any, kwargs: dict[str, Any]) -> Tensor:
     where = where.device if isinstance(where, Tensor) else where
     is_real = not (tensor.is_meta or _torch.in_transform())
     if isinstance(where, torch.device) and where in context.config.devices and is_real:
+        if tensor.device != where:
+            send_gradients_home(context.config)
         tensor = context.activations.fetch(tensor, where)
     return tensor.to(*args[1:], **kwargs)
+
+
+def _would_notice_a_copy(args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether the call goes on to a user's mode or tensor subclass, which must be shown the weight itself."""
+    has_subclass = any(type(x) not in (Tensor, nn.Parameter) for x in operands_of(args, kwargs))
+    return has_subclass or in_users_function_mode()
 
 
 def _lower(context: ChunkContext, tensor: Tensor) -> Tensor:

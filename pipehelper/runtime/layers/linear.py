@@ -6,6 +6,7 @@ Zero-bubble schedules need that split. Every other kind of layer computes both a
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -17,9 +18,15 @@ from pipehelper import _torch
 from pipehelper.placement.cost.costs import WORTH_DEFERRING
 from pipehelper.runtime.context import thread
 from pipehelper.runtime.layers.forward import Forward
-from pipehelper.runtime.memory.gradients import LinearGradient, can_bypass_autograd, current_store
+from pipehelper.runtime.layers.patches import runs_as_written
+from pipehelper.runtime.layers.shortcuts import in_users_function_mode, may_fuse
+from pipehelper.runtime.memory.accumulators import can_bypass_autograd
+from pipehelper.runtime.memory.gradients import LinearGradient, store_for
 from pipehelper.runtime.memory.parameters import ParameterStore
 from pipehelper.schedules.traits import traits
+
+_LINEAR = "torch.nn.modules.linear", "Linear.forward"
+_CONV1D = "transformers.pytorch_utils", "Conv1D.forward"
 
 
 def worth_fusing(weights: Mapping[Tensor, int | None], schedule: str) -> dict[Tensor, int | None]:
@@ -28,7 +35,8 @@ def worth_fusing(weights: Mapping[Tensor, int | None], schedule: str) -> dict[Te
     return {
         weight: home
         for weight, home in weights.items()
-        if weight.numel() >= least
+        if type(weight) is nn.Parameter
+        and weight.numel() >= least
         and can_bypass_autograd(weight)
         and weight.is_floating_point()
         and weight.is_contiguous()
@@ -36,13 +44,13 @@ def worth_fusing(weights: Mapping[Tensor, int | None], schedule: str) -> dict[Te
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """`nn.Linear` or transformers' `Conv1D`, with the `forward` that it came with."""
+    """`nn.Linear` or transformers' `Conv1D`, with no `forward` of its own. Each call looks for patches."""
     return "forward" not in vars(module) and (type(module).forward is nn.Linear.forward or _is_conv1d(module))
 
 
 def _is_conv1d(module: nn.Module) -> bool:
-    forward = type(module).forward
-    return (forward.__module__, forward.__qualname__) == ("transformers.pytorch_utils", "Conv1D.forward")
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    return (owner.__module__, f"{owner.__qualname__}.forward") == _CONV1D
 
 
 class LinearForward(Forward):
@@ -59,22 +67,25 @@ class LinearForward(Forward):
         config = context.config
         if not (config.casts or config.fused):
             return self.inner(*args, **kwargs)
-        parameters = _torch.own_parameters(self.module)
+        module = self.module
+        parameters = _torch.own_parameters(module)
         weight, bias = parameters.get("weight"), parameters.get("bias", _COMPUTED)
         plain = type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
-        if not plain or len(args) != 1 or type(x := args[0]) is not Tensor or _torch.in_transform():
+        if not plain or kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or _torch.in_transform():
             return self.inner(*args, **kwargs)
 
         assert weight is not None
         with _torch.no_function_modes():
             device, dtype = x.device, weight.dtype
+            is_plain = self._is_plain_call(module)
             cast = torch.is_autocast_enabled(device.type) and dtype in _CASTABLE and x.dtype in _CASTABLE
             fused = weight in config.fused and weight.requires_grad and torch.is_grad_enabled()
+            fused = fused and may_fuse(module, is_plain)
             # The weight comes to the input where the device mode would bring it there too.
             stays = device in (weight.device, context.device) or (
                 config.takes_turns and context.in_checkpoint()
             )
-            if (cast or fused) and stays and _is_dense(x):
+            if ((cast and is_plain) or fused) and stays and _is_dense(x):
                 if cast:
                     dtype = torch.get_autocast_dtype(device.type)
                     x = x.to(dtype)
@@ -86,6 +97,14 @@ class LinearForward(Forward):
                 value = store.get(weight, device, dtype)
                 return functional.linear(x, value.t() if self.transposed else value, bias)
         return self.inner(x)
+
+    def _is_plain_call(self, module: nn.Module) -> bool:
+        return (
+            runs_as_written(module, _CONV1D if self.transposed else _LINEAR)
+            and type(functional.linear) is BuiltinFunctionType
+            and (not self.transposed or type(torch.addmm) is BuiltinFunctionType)
+            and not in_users_function_mode()
+        )
 
 
 _COMPUTED: Any = object()  # a parametrized bias is not among the module's parameters
@@ -110,7 +129,7 @@ class _Linear(torch.autograd.Function):
         value = store.value(weight, x.device, dtype)
         ctx.save_for_backward(x, value)
         ctx.set_materialize_grads(False)
-        ctx.details = weight, store, transposed
+        ctx.details = store.accumulator(weight), store, transposed
         # Detached, because a view made inside a function may not be written in place afterwards.
         return functional.linear(x, value.t() if transposed else value, bias).detach()
 
@@ -118,7 +137,8 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * 6
-        (x, value), (weight, store, transposed) = ctx.saved_tensors, ctx.details
+        (x, value), (accumulator, store, transposed) = ctx.saved_tensors, ctx.details
+        weight = accumulator.parameter
         for_x = for_weight = for_bias = None
         with _torch.no_function_modes():
             if torch.is_grad_enabled():  # create_graph: the result must depend on the parameter itself
@@ -129,7 +149,7 @@ class _Linear(torch.autograd.Function):
             if ctx.needs_input_grad[2]:
                 for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
             product = LinearGradient(weight, x, gradient, transposed, _torch.version(gradient))
-            if (turn := current_store()) is not None:
+            if (turn := store_for(accumulator)) is not None:
                 turn.put(product)
             else:
                 for_weight = store.send_home(torch.mm(*product.factors()), weight)

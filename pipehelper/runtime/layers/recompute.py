@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Container
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from pipehelper import _torch
 from pipehelper.runtime.context import LayerCall, LayerHook, Proceed
 from pipehelper.runtime.layers.device_mode import auto_device
 from pipehelper.runtime.layers.replay_state import ReplayState
+from pipehelper.runtime.layers.surroundings import Surroundings
 from pipehelper.runtime.memory.clones import InputClones, for_replay
 
 
@@ -23,6 +26,12 @@ class Recompute(LayerHook):
 
     def __init__(self, clones: InputClones, skipped: Container[int] = ()) -> None:
         self._clones, self._skipped = clones, skipped
+        self._in_step: WeakSet[_Recomputation] = WeakSet()
+
+    def __del__(self) -> None:
+        # The chunk is closed, perhaps with a part of its graph that no backward pass has freed.
+        for recomputation in list(self._in_step):
+            recomputation.let_go()
 
     def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
         if not (call.layer.recomputed and torch.is_grad_enabled()):
@@ -30,6 +39,8 @@ class Recompute(LayerHook):
         state = ReplayState(call.module, self._skipped)
         arguments, given = self._clones.keep((call.args, call.kwargs))
         recomputation = _Recomputation(proceed, call, state, arguments)
+        if call.context.config.takes_turns:  # a direct call's backward pass comes after its end
+            self._in_step.add(recomputation)
         versions = list(map(_torch.version, given))
         output = recomputation.run_first()
         state.after_call()
@@ -45,6 +56,7 @@ class _Recomputation:
         self._proceed, self._state, self._arguments = proceed, state, arguments
         self._first: LayerCall | None = call
         self._replay = replace(call, args=(), kwargs={}, is_replay=True)
+        self._surroundings = Surroundings()
         self._writes_inputs = False
         self._in_models_checkpoint = call.context.in_checkpoint()
 
@@ -60,6 +72,11 @@ class _Recomputation:
     def expect_writes(self) -> None:
         self._writes_inputs = True
 
+    def let_go(self) -> None:
+        """A hook or a mode may hold the layer's output. The collector cannot see a cycle through a graph."""
+        self._state.forget_hooks()
+        self._surroundings.forget()
+
     def _run(self, _: Tensor) -> Any:
         if (call := self._first) is not None:
             self._first = None
@@ -71,10 +88,11 @@ class _Recomputation:
         try:
             with (
                 auto_device(False),
-                self._state.rewound(),
+                self._state.rewound(unfreezes=True),
                 context.entered(in_checkpoint=self._in_models_checkpoint),
             ):
                 args, kwargs = for_replay(self._arguments, self._writes_inputs)
-                return self._proceed(replace(call, context=context, args=args, kwargs=kwargs))
+                call = replace(call, context=context, args=args, kwargs=kwargs)
+                return self._surroundings.run(partial(self._proceed, call))
         finally:
             context.close()

@@ -1,16 +1,19 @@
-"""A layer's attributes and buffers as one call found them, so that a replay of the call finds them again."""
+"""A layer's modules as one call found them, so that a replay of the call finds them so again."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager
-from operator import is_
+from contextlib import AbstractContextManager
+from operator import attrgetter, is_
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
+from pipehelper.runtime.layers.overrides import Override, overridden
 
 _SMALL = 1 << 18  # elements
 _MANY_IN_A_LIST, _MANY_CHILDREN = 8, 32
@@ -19,79 +22,120 @@ _MANY_IN_A_LIST, _MANY_CHILDREN = 8, 32
 class _Buffer(NamedTuple):
     table: dict[str, Any]  # the module's buffers
     name: str
+    original: Tensor
     version: int | None
-    value: Tensor
+    value: Tensor  # a copy, or the original if that is large and was not written to
+
+
+class _Module(NamedTuple):
+    kind: type[nn.Module]
+    attributes: dict[str, Any]
+
+
+class _Code(NamedTuple):
+    """What a module's call went by, besides its attributes and buffers."""
+
+    forward: object  # of its class
+    tables: dict[str, dict[Any, Any]]  # copies of those that were not empty
 
 
 class ReplayState:
-    """It leaves out what lies below the modules whose ids are in `skipped`; see `expert_holders`."""
+    """Their attributes and buffers, and `with_code` their parameters, children, hooks and `forward` too.
 
-    def __init__(self, module: nn.Module, skipped: Container[int] = ()) -> None:
-        self._attributes: dict[nn.Module, dict[str, Any]] = {}
-        self._buffers: list[tuple[Tensor, _Buffer]] = []
-        self._add(module, skipped)
+    It leaves out what lies below the modules whose ids are in `skipped`; see `expert_holders`.
+    """
+
+    def __init__(self, module: nn.Module, skipped: Container[int] = (), with_code: bool = True) -> None:
+        self._root = module
+        self._modules: dict[nn.Module, _Module] = {}
+        self._buffers: list[_Buffer] = []
+        self._code: dict[nn.Module, _Code] = {}
+        self._trains: list[tuple[Tensor, bool]] = []
+        self._global_hooks = _torch.global_hook_tables() if with_code else {}
+        self._add(module, skipped, with_code)
 
     @property
     def modules(self) -> Iterator[nn.Module]:
-        return iter(self._attributes)
+        return iter(self._modules)
 
-    def _add(self, module: nn.Module, skipped: Container[int]) -> None:
-        if module in self._attributes:
+    def _add(self, module: nn.Module, skipped: Container[int], with_code: bool) -> None:
+        if module in self._modules:
             return
-        self._attributes[module] = _copy(vars(module))
+        attributes = _copy(vars(module))
+        self._modules[module] = _Module(type(module), attributes)
+        if with_code and isinstance(attributes[_torch.PARAMETERS], dict):  # a scripted module has none
+            tables = {name: attributes[name].copy() for name in _torch.CALL_TABLES if attributes[name]}
+            self._code[module] = _Code(type(module).forward, tables)
+            for parameter in attributes[_torch.PARAMETERS].values():
+                if isinstance(parameter, nn.Parameter):
+                    self._trains.append((parameter, parameter.requires_grad))
         table = _torch.own_buffers(module)
         for name, buffer in table.items():
             if buffer is not None:
-                saved = _Buffer(table, name, _torch.version(buffer), buffer.detach().clone())
-                self._buffers.append((buffer, saved))
+                value = (buffer if buffer.requires_grad else buffer.detach()).clone()
+                self._buffers.append(_Buffer(table, name, buffer, _torch.version(buffer), value))
         if id(module) not in skipped:
             for child in _torch.registered_modules(module).values():
                 if child is not None:
-                    self._add(child, skipped)
+                    self._add(child, skipped, with_code)
 
     def after_call(self) -> None:
         # Large buffers that look untouched, such as masks, are not worth keeping a copy of. Small ones are
         # kept anyway, because statistics are often written in ways that no version counter shows.
-        self._buffers = [
-            (buffer, saved)
-            for buffer, saved in self._buffers
-            if buffer.numel() <= _SMALL
-            or saved.table.get(saved.name) is not buffer
-            or _torch.version(buffer) != saved.version
-        ]
+        for index, (table, name, buffer, version, _) in enumerate(self._buffers):
+            if buffer.numel() > _SMALL and table.get(name) is buffer and _torch.version(buffer) == version:
+                self._buffers[index] = _Buffer(table, name, buffer, version, buffer)
 
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """The attributes and buffers as the call found them, and afterwards as they are now."""
-        now = {
-            module: found if _holds(module, found) else vars(module).copy()
-            for module, found in self._attributes.items()
-        }
-        buffers = [(saved, _real(saved.table[saved.name])) for _, saved in self._buffers]
-        try:
-            for module, found in self._attributes.items():
-                if now[module] is not found:
-                    _restore(module, _copy(found))
-            for saved, real in buffers:
-                stand_in = saved.value.clone()
-                vars(stand_in)[_REAL] = real
-                saved.table[saved.name] = stand_in
-            yield
-        finally:
-            for module, values in now.items():
-                if not _holds(module, values):
-                    _restore(module, values)
-            for saved, real in buffers:
-                saved.table[saved.name] = real
+    def forget_hooks(self) -> None:
+        """From now on, a replay goes by the hooks that are registered at the time."""
+        self._global_hooks = {}
+        for module, (_, tables) in self._code.items():
+            for name in _torch.HOOK_TABLES:
+                tables[name] = self._modules[module].attributes[name]
 
+    def rewound(self, unfreezes: bool = False) -> AbstractContextManager[None]:
+        """The modules as the call found them, and afterwards as they are now.
 
-# Two stages may replay a module that they share at the same time. Each then finds the other's stand-in for a
-# buffer, so a stand-in carries the real buffer under this name, and both put that back.
-_REAL = "_pipehelper_real_buffer"
+        A parameter that was frozen since stays so unless `unfreezes`, which is only for a block that runs no
+        backward pass. That would give the parameter a gradient.
+        """
+        wanted = {module: self._as_found(module) for module in self._modules}
+        self._add_removed_global_hooks(wanted)
+        overrides = [Override(module, state, _read, _write) for module, state in wanted.items()]
+        buffers: dict[int, Override] = {}
+        for table, name, original, _, value in self._buffers:
+            if id(table) not in buffers:
+                buffers[id(table)] = Override(table, {}, _read_buffers, _write_buffers)
+            buffers[id(table)].value[name] = value if value is original else value.clone()
+        overrides += buffers.values()
+        for parameter, trains in self._trains:
+            if unfreezes or not trains:
+                overrides.append(Override(parameter, trains, attrgetter("requires_grad"), _set_trains))
+        return overridden(overrides)
 
+    def _as_found(self, module: nn.Module) -> _Module:
+        """A table that has changed is replaced and not edited, as the handles of hooks go on editing it."""
+        kind, found = self._modules[module]
+        attributes = _copy(found)
+        if module in self._code:
+            forward, tables = self._code[module]
+            for name in _torch.CALL_TABLES:
+                if (found[name] or name in tables) and not _are_alike(found[name], tables.get(name, {})):
+                    attributes[name] = OrderedDict(tables.get(name, ()))
+            if kind.forward is not forward and type(forward) is FunctionType:
+                kind = type(kind.__name__, (kind,), {"forward": forward})  # other stages use the class itself
+        return _Module(kind, attributes)
 
-def _real(buffer: Tensor | None) -> Tensor | None:
-    return getattr(buffer, _REAL, buffer)
+    def _add_removed_global_hooks(self, wanted: dict[nn.Module, _Module]) -> None:
+        """They become hooks of each module, because the global tables also apply to the other stages."""
+        if not self._global_hooks:
+            return
+        present = {key for table in _torch.global_hook_tables().values() for key in table}
+        for name, table in self._global_hooks.items():
+            if removed := {key: value for key, value in table.items() if key not in present}:
+                for module in {*wanted, *self._root.modules()} - {self._root}:
+                    attributes = wanted.setdefault(module, _read(module)).attributes
+                    attributes[name] = OrderedDict(removed | attributes[name])
 
 
 def _copy(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -101,16 +145,36 @@ def _copy(attributes: dict[str, Any]) -> dict[str, Any]:
     return copied
 
 
-def _holds(module: nn.Module, values: dict[str, Any]) -> bool:
-    attributes = module.__dict__
-    return len(attributes) == len(values) and all(map(is_, attributes.values(), values.values()))
+def _are_alike(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
+    """Whether two tables hold the very same objects in the same order."""
+    return list(one) == list(other) and all(map(is_, list(one.values()), other.values()))
 
 
-def _restore(module: nn.Module, values: dict[str, Any]) -> None:
-    attributes = vars(module)
-    attributes.update(values)
-    for name in attributes.keys() - values.keys():
-        del attributes[name]
+def _read(module: nn.Module) -> _Module:
+    return _Module(type(module), vars(module).copy())
+
+
+def _write(module: nn.Module, state: _Module) -> None:
+    if type(module) is not state.kind:
+        module.__class__ = state.kind
+    if not _are_alike(attributes := vars(module), state.attributes):
+        attributes.update(state.attributes)
+        for name in attributes.keys() - state.attributes.keys():
+            del attributes[name]
+
+
+def _read_buffers(table: dict[str, Any]) -> dict[str, Any]:
+    return dict(table.items())
+
+
+def _write_buffers(table: dict[str, Any], buffers: dict[str, Any]) -> None:
+    for name, buffer in buffers.items():
+        table[name] = buffer
+
+
+def _set_trains(parameter: Tensor, trains: bool) -> None:
+    if parameter.requires_grad != trains:
+        parameter.requires_grad = trains
 
 
 def expert_holders(layers: Iterable[nn.Module]) -> frozenset[int]:

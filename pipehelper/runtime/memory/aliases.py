@@ -60,7 +60,7 @@ def common_base(group: Sequence[Tensor]) -> Tensor | None:
         if _start(tensor) < _start(base) or _end(tensor) > _end(base):
             return None
         # The gradient will go straight to the base, past anybody who is waiting for it at the view.
-        is_awaited = tensor.is_leaf or tensor.retains_grad or _torch.has_hooks(tensor)
+        is_awaited = tensor.is_leaf or tensor.retains_grad or _torch.has_tensor_hooks(tensor)
         if tensor is not base and tensor.requires_grad and (its_base is not base or is_awaited):
             return None
     return base

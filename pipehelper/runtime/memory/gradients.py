@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,17 +17,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from pipehelper import _torch
+from pipehelper.runtime.memory.accumulators import Accumulator, OwnHook, can_bypass_autograd
+from pipehelper.runtime.memory.accumulators import accumulators_pinned as accumulators_pinned
 from pipehelper.runtime.memory.links import Links
-
-
-def can_bypass_autograd(parameter: Tensor) -> bool:
-    """Whether nobody could tell that the gradient reached `.grad` by another way."""
-    return (
-        parameter.requires_grad
-        and parameter.is_leaf
-        and not _torch.has_hooks(parameter)
-        and parameter.grad_dtype == parameter.dtype
-    )
 
 
 class Gradients:
@@ -37,13 +28,22 @@ class Gradients:
     def __init__(self, links: Links, workers: int) -> None:
         self._links = links
         self._buffers: list[dict[Tensor, dict[torch.device, Tensor]]] = [{} for _ in range(workers)]
+        self._adopted: dict[Tensor, int] = {}
 
     def adopt(self, homes: Iterable[tuple[Tensor, int]]) -> None:
         """Use each parameter's `.grad` as the buffer of its worker, so that accumulating costs no memory."""
         for parameter, worker in homes:
-            if parameter.grad is not None and parameter.grad.layout is torch.strided:
-                self._buffers[worker][parameter] = {parameter.device: parameter.grad}
+            gradient = parameter.grad
+            if gradient is not None and gradient.layout is torch.strided and not _torch.has_hooks(parameter):
+                self._buffers[worker][parameter] = {parameter.device: gradient}
+                self._adopted[parameter] = worker
                 parameter.grad = None
+
+    def give_back(self, parameter: Tensor, worker: int) -> None:
+        """Undo `adopt` for a parameter that has got a hook since, as that may read `.grad`."""
+        if self._adopted.get(parameter) == worker and parameter.grad is None:
+            del self._adopted[parameter]
+            parameter.grad = self._buffers[worker][parameter].pop(parameter.device)
 
     def add(self, parameter: Tensor, worker: int, gradient: Tensor) -> None:
         buffers, device = self._buffers[worker].setdefault(parameter, {}), gradient.device
@@ -79,6 +79,7 @@ class Gradients:
     @torch.no_grad()
     def flush_to_grad(self) -> None:
         """Leave everything in `.grad`."""
+        self._adopted.clear()
         needs_copy: dict[Tensor, bool] = {}
         for own in self._buffers:
             for parameter, buffers in own.items():
@@ -116,6 +117,9 @@ class WeightGradStore:
     def __init__(self, gradients: Gradients, worker: int, defers: bool) -> None:
         self.worker, self._gradients, self._defers = worker, gradients, defers
         self._deferred: list[LinearGradient] = []
+
+    def give_back(self, parameter: Tensor) -> None:
+        self._gradients.give_back(parameter, self.worker)
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         self._gradients.add(parameter, self.worker, gradient)
@@ -162,25 +166,14 @@ backward_thread = _Thread()
 """Its `store` is that of the backward turn which this thread holds."""
 
 
-def current_store() -> WeightGradStore | None:
-    """The store of this thread's turn, unless the backward pass at hand must leave `.grad` alone."""
-    store = backward_thread.store
-    return store if store is not None and _torch.backward_fills_every_grad() else None
-
-
-@contextmanager
-def accumulators_pinned(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Keep alive, from C++, the nodes that add to these parameters' `.grad`. Use it before looking at one.
-
-    If only Python refers to such a node, an operator on its parameter waits for the interpreter lock while
-    it holds the parameter's mutex (seen in torch 2.13). Two stages that share the parameter then deadlock.
-    """
-    with torch.enable_grad():
-        views = [p.view_as(p) for p in parameters if p.requires_grad and p.layout is torch.strided]
-    try:
-        yield
-    finally:
-        views.clear()
+def store_for(accumulator: Accumulator) -> WeightGradStore | None:
+    """The store of this thread's turn, unless a gradient for this parameter must go through autograd."""
+    if (store := backward_thread.store) is None or not _torch.backward_fills_every_grad():
+        return None
+    if accumulator.can_be_bypassed():
+        return store
+    store.give_back(accumulator.parameter)
+    return None
 
 
 @contextmanager
@@ -195,13 +188,20 @@ def accumulated_by_worker(homes: Mapping[Tensor, int]) -> Iterator[None]:
     with accumulators_pinned(homes), ExitStack() as stack:
         for parameter, worker in homes.items():
             node = get_gradient_edge(parameter).node
-            stack.enter_context(node.register_prehook(partial(_divert, parameter, worker)))
+            stack.enter_context(node.register_prehook(_Divert(Accumulator(parameter), worker)))
         yield
 
 
-def _divert(parameter: Tensor, home: int, gradients: Sequence[Tensor | None]) -> Any:
-    store, (gradient,) = current_store(), gradients
-    if store is None or store.worker == home or gradient is None or gradient.layout is not torch.strided:
-        return None
-    store.add(parameter, gradient)
-    return (None,)
+@dataclass(frozen=True, slots=True)
+class _Divert(OwnHook):
+    accumulator: Accumulator
+    home: int
+
+    def __call__(self, gradients: Sequence[Tensor | None]) -> Any:
+        (gradient,) = gradients
+        if gradient is None or gradient.layout is not torch.strided:
+            return None
+        if (store := store_for(self.accumulator)) is None or store.worker == self.home:
+            return None
+        store.add(self.accumulator.parameter, gradient)
+        return (None,)

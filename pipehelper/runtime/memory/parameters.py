@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.runtime.memory.gradients import can_bypass_autograd, current_store
+from pipehelper.runtime.memory.accumulators import Accumulator, pin_accumulator
+from pipehelper.runtime.memory.gradients import store_for
 from pipehelper.runtime.memory.links import Links
 
 
@@ -30,6 +31,7 @@ class ParameterStore:
     def __init__(self, links: Links, ready: Mapping[torch.device, torch.Event]) -> None:
         self._links, self._ready = links, ready
         self._values: dict[tuple[Tensor, torch.device, torch.dtype], tuple[Tensor, int | None]] = {}
+        self._accumulators: dict[Tensor, tuple[Tensor, Accumulator]] = {}  # each with its pin
         self._lock = threading.Lock()
 
     def value(self, parameter: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -56,6 +58,24 @@ class ParameterStore:
             return value
         return _UseCopy.apply(parameter, [value], self)
 
+    def accumulator(self, parameter: Tensor) -> Accumulator:
+        """For a forward pass to keep in its graph. The node stays pinned until `clear`."""
+        if (found := self._accumulators.get(parameter)) is None:
+            with self._lock:
+                found = pin_accumulator(parameter), Accumulator(parameter)
+                self._accumulators[parameter] = found
+        return found[1]
+
+    def deliver(self, gradient: Tensor, accumulator: Accumulator) -> Tensor | None:
+        """What to hand to autograd for a parameter's gradient, which may have arisen on another device."""
+        parameter = accumulator.parameter
+        if gradient.device == parameter.device:
+            return gradient
+        if gradient.layout is torch.strided and (turn := store_for(accumulator)) is not None:
+            turn.add(parameter, gradient)  # it travels to the parameter once, at the end of the step
+            return None
+        return self.send_home(gradient, parameter)
+
     def send_home(self, gradient: Tensor, parameter: Tensor) -> Tensor:
         return self._links.move(gradient, parameter.device)
 
@@ -68,6 +88,7 @@ class ParameterStore:
     def clear(self) -> None:
         with self._lock:
             self._values.clear()
+            self._accumulators.clear()
 
 
 class _UseCopy(torch.autograd.Function):
@@ -75,17 +96,13 @@ class _UseCopy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, value: list[Tensor], store: ParameterStore) -> Tensor:
-        ctx.parameter, ctx.store = parameter, store
+        ctx.store = store
+        ctx.accumulator = None if value[0].device == parameter.device else store.accumulator(parameter)
         ctx.set_materialize_grads(False)
         return value[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        parameter = ctx.parameter
-        if gradient is None or gradient.device == parameter.device:
+        if gradient is None or ctx.accumulator is None:
             return gradient, None, None
-        turn = current_store()
-        if turn is not None and gradient.layout is torch.strided and can_bypass_autograd(parameter):
-            turn.add(parameter, gradient)  # it travels to the parameter once, at the end of the step
-            return None, None, None
-        return ctx.store.send_home(gradient, parameter), None, None
+        return ctx.store.deliver(gradient, ctx.accumulator), None, None
