@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NormBase = nn.modules.batchnorm._NormBase
@@ -81,12 +82,25 @@ def accumulator_hook_tables(parameter: Tensor, dummy: Any = print) -> list[dict[
         return [before.hooks_dict_ref(), after.hooks_dict_ref()]  # type: ignore[list-item]
 
 
+def may_have_accumulator(tensor: Tensor) -> bool:
+    """The node that adds to `.grad` refers to its tensor, so a tensor with a single user has none."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def hooks_registered() -> int:
+    """How many Python hooks of any kind this process has registered so far."""
+    return RemovableHandle.next_id
+
+
 def _hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
     """Those that hold any hook."""
     tables = [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
-    # The node refers to its tensor, so a tensor that has a single user has no node.
-    may_have_node = tensor.is_leaf and tensor._use_count() > 1  # type: ignore[attr-defined]
-    if may_have_node and tensor.requires_grad and tensor.layout is torch.strided:
+    if (
+        tensor.is_leaf
+        and tensor.requires_grad
+        and tensor.layout is torch.strided
+        and may_have_accumulator(tensor)
+    ):
         tables += accumulator_hook_tables(tensor)
     return [table for table in tables if table]
 

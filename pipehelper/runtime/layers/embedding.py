@@ -42,7 +42,7 @@ class EmbeddingForward(Forward):
             special = table.max_norm is not None or table.sparse or table.scale_grad_by_freq
             exact = weight.requires_grad and weight.dtype in (torch.float32, torch.float64)
             if exact and not special and type(indices) is Tensor and indices.is_cpu:
-                accumulator = context.config.parameters.accumulator(weight)
+                accumulator = context.config.parameters.accumulator(weight, is_shared=False)
                 return _lookup(indices, weight, accumulator, table.padding_idx)
         return self.inner(indices)
 

@@ -20,7 +20,7 @@ from pipehelper.runtime.context import thread
 from pipehelper.runtime.layers.forward import Forward
 from pipehelper.runtime.layers.patches import runs_as_written
 from pipehelper.runtime.layers.shortcuts import in_users_function_mode, may_fuse
-from pipehelper.runtime.memory.accumulators import can_bypass_autograd
+from pipehelper.runtime.memory.accumulators import Accumulator, can_bypass_autograd
 from pipehelper.runtime.memory.gradients import LinearGradient, store_for
 from pipehelper.runtime.memory.parameters import ParameterStore
 from pipehelper.schedules.traits import traits
@@ -93,7 +93,8 @@ class LinearForward(Forward):
                 if bias is not None:
                     bias = store.get(bias, device, dtype if cast else None)
                 if fused:
-                    return _linear(x, weight, bias, store, dtype, self.transposed)
+                    accumulator = store.accumulator(weight, is_shared=device != weight.device)
+                    return _linear(x, weight, bias, accumulator, store, dtype, self.transposed)
                 value = store.get(weight, device, dtype)
                 return functional.linear(x, value.t() if self.transposed else value, bias)
         return self.inner(x)
@@ -122,6 +123,7 @@ class _Linear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        accumulator: Accumulator,
         store: ParameterStore,
         dtype: torch.dtype,
         transposed: bool,
@@ -129,14 +131,14 @@ class _Linear(torch.autograd.Function):
         value = store.value(weight, x.device, dtype)
         ctx.save_for_backward(x, value)
         ctx.set_materialize_grads(False)
-        ctx.details = store.accumulator(weight), store, transposed
+        ctx.details = accumulator, store, transposed
         # Detached, because a view made inside a function may not be written in place afterwards.
         return functional.linear(x, value.t() if transposed else value, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
-            return (None,) * 6
+            return (None,) * 7
         (x, value), (accumulator, store, transposed) = ctx.saved_tensors, ctx.details
         weight = accumulator.parameter
         for_x = for_weight = for_bias = None
@@ -153,7 +155,7 @@ class _Linear(torch.autograd.Function):
                 turn.put(product)
             else:
                 for_weight = store.send_home(torch.mm(*product.factors()), weight)
-        return for_x, for_weight, for_bias, None, None, None
+        return for_x, for_weight, for_bias, None, None, None, None
 
 
 _linear = _torch.bare_apply(_Linear)

@@ -7,57 +7,44 @@ take the change away from the other, and the other would then leave it in place 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Override(NamedTuple):
-    """`value` is wanted for `target`. `read(target)` gives what `write(target, value)` takes."""
-
-    target: Any
-    value: Any
-    read: Callable[[Any], Any]
-    write: Callable[[Any, Any], None]
-
-
-@dataclass(eq=False, slots=True)
-class _Undo:
-    override: Override
-    value: Any
-
+Undo = dict[int, tuple[Callable[[Any, Any], None], Any, Any]]
+"""Under the id of each target: `(write, target, value)`, such that `write(target, value)` puts it back."""
 
 _lock = threading.RLock()
-_pending: dict[int, list[_Undo]] = {}  # by the id of their target, oldest first
+_running: list[Undo] = []  # oldest first
 
 
 @contextmanager
-def overridden(overrides: Sequence[Override]) -> Iterator[None]:
-    """Such blocks may end in any order. A target is as it was once the last of them has ended."""
-    undos: list[_Undo] = []
+def overridden(change: Callable[[Undo], None]) -> Iterator[None]:
+    """Call `change`, which notes how to undo each thing that it does, and undo all that after the block.
+
+    Such blocks may end in any order. A target is as it was once the last of those that noted it has ended.
+    """
+    undo: Undo = {}
     try:
         with _lock:
-            for override in overrides:
-                undo = _Undo(override, override.read(override.target))
-                _pending.setdefault(id(override.target), []).append(undo)
-                undos.append(undo)
-                override.write(override.target, override.value)
+            _running.append(undo)
+            change(undo)
         yield
     finally:
         with _lock:
-            for undo in reversed(undos):
-                _end(undo)
+            _end(undo)
 
 
-def _end(undo: _Undo) -> None:
-    target = undo.override.target
-    pending = _pending[id(target)]
-    position = pending.index(undo)
-    del pending[position]
-    if position < len(pending):
-        pending[position].value = undo.value  # the later block is still running, and will put this back
-        return
-    if not pending:
-        del _pending[id(target)]
-    undo.override.write(target, undo.value)
+def is_overridden(target: object) -> bool:
+    """In a `change`: whether another block that is running has noted `target`."""
+    return len(_running) > 1 and any(id(target) in undo for undo in _running)
+
+
+def _end(undo: Undo) -> None:
+    position = next((index for index, each in enumerate(_running) if each is undo), len(_running))
+    del _running[position : position + 1]
+    for later in _running[position:]:
+        for key in undo.keys() & later.keys():
+            later[key] = undo.pop(key)  # that block is still running, and will put this back
+    for write, target, value in undo.values():
+        write(target, value)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager
-from operator import attrgetter, is_
+from functools import partial
+from operator import is_
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.runtime.layers.overrides import Override, overridden
+from pipehelper.runtime.layers.overrides import Undo, is_overridden, overridden
 
 _SMALL = 1 << 18  # elements
 _MANY_IN_A_LIST, _MANY_CHILDREN = 8, 32
@@ -27,16 +28,8 @@ class _Buffer(NamedTuple):
     value: Tensor  # a copy, or the original if that is large and was not written to
 
 
-class _Module(NamedTuple):
-    kind: type[nn.Module]
-    attributes: dict[str, Any]
-
-
-class _Code(NamedTuple):
-    """What a module's call went by, besides its attributes and buffers."""
-
-    forward: object  # of its class
-    tables: dict[str, dict[Any, Any]]  # copies of those that were not empty
+_Module = tuple[type[nn.Module], dict[str, Any]]  # its class and its attributes
+_Code = tuple[object, dict[str, dict[Any, Any]]]  # its class's forward, and copies of its non-empty tables
 
 
 class ReplayState:
@@ -50,7 +43,7 @@ class ReplayState:
         self._modules: dict[nn.Module, _Module] = {}
         self._buffers: list[_Buffer] = []
         self._code: dict[nn.Module, _Code] = {}
-        self._trains: list[tuple[Tensor, bool]] = []
+        self._trains: list[tuple[Tensor, bool]] = []  # each parameter, with its `requires_grad`
         self._global_hooks = _torch.global_hook_tables() if with_code else {}
         self._add(module, skipped, with_code)
 
@@ -62,10 +55,10 @@ class ReplayState:
         if module in self._modules:
             return
         attributes = _copy(vars(module))
-        self._modules[module] = _Module(type(module), attributes)
+        self._modules[module] = type(module), attributes
         if with_code and isinstance(attributes[_torch.PARAMETERS], dict):  # a scripted module has none
             tables = {name: attributes[name].copy() for name in _torch.CALL_TABLES if attributes[name]}
-            self._code[module] = _Code(type(module).forward, tables)
+            self._code[module] = type(module).forward, tables
             for parameter in attributes[_torch.PARAMETERS].values():
                 if isinstance(parameter, nn.Parameter):
                     self._trains.append((parameter, parameter.requires_grad))
@@ -91,7 +84,7 @@ class ReplayState:
         self._global_hooks = {}
         for module, (_, tables) in self._code.items():
             for name in _torch.HOOK_TABLES:
-                tables[name] = self._modules[module].attributes[name]
+                tables[name] = self._modules[module][1][name]
 
     def rewound(self, unfreezes: bool = False) -> AbstractContextManager[None]:
         """The modules as the call found them, and afterwards as they are now.
@@ -99,19 +92,23 @@ class ReplayState:
         A parameter that was frozen since stays so unless `unfreezes`, which is only for a block that runs no
         backward pass. That would give the parameter a gradient.
         """
+        copies = [each.value if each.value is each.original else each.value.clone() for each in self._buffers]
+        return overridden(partial(self._rewind, copies, unfreezes))
+
+    def _rewind(self, buffers: list[Tensor], unfreezes: bool, undo: Undo) -> None:
         wanted = {module: self._as_found(module) for module in self._modules}
         self._add_removed_global_hooks(wanted)
-        overrides = [Override(module, state, _read, _write) for module, state in wanted.items()]
-        buffers: dict[int, Override] = {}
-        for table, name, original, _, value in self._buffers:
-            if id(table) not in buffers:
-                buffers[id(table)] = Override(table, {}, _read_buffers, _write_buffers)
-            buffers[id(table)].value[name] = value if value is original else value.clone()
-        overrides += buffers.values()
+        for module, state in wanted.items():
+            undo[id(module)] = _write, module, _read(module)  # the replay itself may write to any of them
+            _write(module, state)
+        for saved, buffer in zip(self._buffers, buffers, strict=True):
+            if id(saved.table) not in undo:
+                undo[id(saved.table)] = _write_buffers, saved.table, dict(saved.table.items())
+            saved.table[saved.name] = buffer
         for parameter, trains in self._trains:
-            if unfreezes or not trains:
-                overrides.append(Override(parameter, trains, attrgetter("requires_grad"), _set_trains))
-        return overridden(overrides)
+            if (unfreezes or not trains) and (parameter.requires_grad != trains or is_overridden(parameter)):
+                undo.setdefault(id(parameter), (_set_trains, parameter, parameter.requires_grad))
+                _set_trains(parameter, trains)
 
     def _as_found(self, module: nn.Module) -> _Module:
         """A table that has changed is replaced and not edited, as the handles of hooks go on editing it."""
@@ -124,7 +121,7 @@ class ReplayState:
                     attributes[name] = OrderedDict(tables.get(name, ()))
             if kind.forward is not forward and type(forward) is FunctionType:
                 kind = type(kind.__name__, (kind,), {"forward": forward})  # other stages use the class itself
-        return _Module(kind, attributes)
+        return kind, attributes
 
     def _add_removed_global_hooks(self, wanted: dict[nn.Module, _Module]) -> None:
         """They become hooks of each module, because the global tables also apply to the other stages."""
@@ -134,7 +131,7 @@ class ReplayState:
         for name, table in self._global_hooks.items():
             if removed := {key: value for key, value in table.items() if key not in present}:
                 for module in {*wanted, *self._root.modules()} - {self._root}:
-                    attributes = wanted.setdefault(module, _read(module)).attributes
+                    _, attributes = wanted.setdefault(module, _read(module))
                     attributes[name] = OrderedDict(removed | attributes[name])
 
 
@@ -151,20 +148,17 @@ def _are_alike(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
 
 
 def _read(module: nn.Module) -> _Module:
-    return _Module(type(module), vars(module).copy())
+    return type(module), module.__dict__.copy()
 
 
 def _write(module: nn.Module, state: _Module) -> None:
-    if type(module) is not state.kind:
-        module.__class__ = state.kind
-    if not _are_alike(attributes := vars(module), state.attributes):
-        attributes.update(state.attributes)
-        for name in attributes.keys() - state.attributes.keys():
+    (kind, values), attributes = state, module.__dict__
+    if type(module) is not kind:
+        module.__class__ = kind
+    attributes.update(values)
+    if len(attributes) != len(values):
+        for name in attributes.keys() - values.keys():
             del attributes[name]
-
-
-def _read_buffers(table: dict[str, Any]) -> dict[str, Any]:
-    return dict(table.items())
 
 
 def _write_buffers(table: dict[str, Any], buffers: dict[str, Any]) -> None:
@@ -173,8 +167,7 @@ def _write_buffers(table: dict[str, Any], buffers: dict[str, Any]) -> None:
 
 
 def _set_trains(parameter: Tensor, trains: bool) -> None:
-    if parameter.requires_grad != trains:
-        parameter.requires_grad = trains
+    parameter.requires_grad = trains
 
 
 def expert_holders(layers: Iterable[nn.Module]) -> frozenset[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,19 +47,33 @@ class OwnHook:
 
 
 class Accumulator:
-    """A view of the hooks on a parameter's node. It stays up to date for as long as the node lives."""
+    """A view of the hooks on a parameter's node. It stays up to date for as long as the node lives.
 
-    def __init__(self, parameter: Tensor) -> None:
+    Once we have looked at a node's hooks, the node takes the interpreter lock whenever it runs. So a node
+    that does not exist yet is looked at only after some hook has been registered, unless `is_shared` says
+    that another thread may be running it by then.
+    """
+
+    def __init__(self, parameter: Tensor, is_shared: bool, pins: list[Tensor]) -> None:
+        """It adds the node's pin to `pins`, which must last until no chunk is running."""
         self.parameter = parameter
-        self._before, self._after = _torch.accumulator_hook_tables(parameter, OwnHook())
+        self._registered = _torch.hooks_registered()
+        looks_now = is_shared or _torch.may_have_accumulator(parameter)
+        pins.append(pin_accumulator(parameter))
+        self._tables = self._look() if looks_now else None
 
     def can_be_bypassed(self) -> bool:
         """Whether nobody could tell that a gradient reached `.grad` by another way.
 
         Ask when the gradient arises, since the loss may register a hook at any time before that.
         """
-        if self._before or self._after:
-            hooks = [*self._before.copy().values(), *self._after.copy().values()]
-            if not all(isinstance(hook, OwnHook) for hook in hooks):
-                return False
-        return can_bypass_autograd(self.parameter)
+        if not can_bypass_autograd(self.parameter):
+            return False
+        if self._tables is None:
+            if self._registered == _torch.hooks_registered():
+                return True
+            self._tables = self._look()
+        return all(isinstance(hook, OwnHook) for table in self._tables for hook in list(table.values()))
+
+    def _look(self) -> list[dict[int, Any]]:
+        return _torch.accumulator_hook_tables(self.parameter, OwnHook())

@@ -185,10 +185,13 @@ def accumulated_by_worker(homes: Mapping[Tensor, int]) -> Iterator[None]:
     whichever order their threads happen to run, and the step would not repeat exactly.
     """
     homes = {parameter: worker for parameter, worker in homes.items() if can_bypass_autograd(parameter)}
-    with accumulators_pinned(homes), ExitStack() as stack:
+    pins: list[Tensor] = []
+    with ExitStack() as stack:
+        stack.callback(pins.clear)
         for parameter, worker in homes.items():
+            divert = _Divert(Accumulator(parameter, is_shared=True, pins=pins), worker)
             node = get_gradient_edge(parameter).node
-            stack.enter_context(node.register_prehook(_Divert(Accumulator(parameter), worker)))
+            stack.enter_context(node.register_prehook(divert))
         yield
 
 

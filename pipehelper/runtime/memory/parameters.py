@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.runtime.memory.accumulators import Accumulator, pin_accumulator
+from pipehelper.runtime.memory.accumulators import Accumulator
 from pipehelper.runtime.memory.gradients import store_for
 from pipehelper.runtime.memory.links import Links
 
@@ -31,7 +31,8 @@ class ParameterStore:
     def __init__(self, links: Links, ready: Mapping[torch.device, torch.Event]) -> None:
         self._links, self._ready = links, ready
         self._values: dict[tuple[Tensor, torch.device, torch.dtype], tuple[Tensor, int | None]] = {}
-        self._accumulators: dict[Tensor, tuple[Tensor, Accumulator]] = {}  # each with its pin
+        self._accumulators: dict[Tensor, Accumulator] = {}
+        self._pins: list[Tensor] = []
         self._lock = threading.Lock()
 
     def value(self, parameter: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -58,13 +59,12 @@ class ParameterStore:
             return value
         return _UseCopy.apply(parameter, [value], self)
 
-    def accumulator(self, parameter: Tensor) -> Accumulator:
+    def accumulator(self, parameter: Tensor, is_shared: bool = True) -> Accumulator:
         """For a forward pass to keep in its graph. The node stays pinned until `clear`."""
         if (found := self._accumulators.get(parameter)) is None:
             with self._lock:
-                found = pin_accumulator(parameter), Accumulator(parameter)
-                self._accumulators[parameter] = found
-        return found[1]
+                found = self._accumulators[parameter] = Accumulator(parameter, is_shared, self._pins)
+        return found
 
     def deliver(self, gradient: Tensor, accumulator: Accumulator) -> Tensor | None:
         """What to hand to autograd for a parameter's gradient, which may have arisen on another device."""
@@ -89,6 +89,7 @@ class ParameterStore:
         with self._lock:
             self._values.clear()
             self._accumulators.clear()
+            self._pins.clear()
 
 
 class _UseCopy(torch.autograd.Function):
