@@ -23,7 +23,7 @@ from pipehelper.check.plain import WatchCopies, run_plainly, run_without_copies
 from pipehelper.runtime.context import ChunkContext
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.layers.generators import States
-from pipehelper.runtime.memory.gradients import accumulators_pinned
+from pipehelper.runtime.memory.accumulators import accumulators_pinned
 from pipehelper.runtime.probe.cache import FactsCache
 from pipehelper.runtime.probe.warn_once import WarnOnce
 from pipehelper.runtime.state.saved import SavedState
