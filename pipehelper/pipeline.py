@@ -15,8 +15,9 @@ from pipehelper import _torch
 from pipehelper.batch import Cut, cut
 from pipehelper.calls import generation, inference, training
 from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, StepResult
-from pipehelper.check.checked import CheckedCalls, Weight
+from pipehelper.check.calls import CheckedCalls
 from pipehelper.check.layouts import MostChunks, has_chunks
+from pipehelper.check.steps import CheckedSteps, Weight
 from pipehelper.check.verification import Verification, verify
 from pipehelper.placement import Plan, default_chunks, make_plan, most_chunks, place, remove_dispatch_hooks
 from pipehelper.replicas import Replicas, Startup, has_no_rows, wrappers
@@ -139,7 +140,8 @@ class Pipeline:
         self._replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
         rank = 0 if self._replicas is None else self._replicas.rank
         self._engine = Engine(model, plan, links, timeout, rank, harmless)
-        self._checks, self._checked = check, CheckedCalls(self._engine, _most_chunks(plan))
+        self._checks, self._checked_calls = check, CheckedCalls(self._engine, _most_chunks(plan))
+        self._checked_steps = CheckedSteps(self._checked_calls)
         wrappers.guard(self, model)
 
     @property
@@ -219,9 +221,11 @@ class Pipeline:
         def compare() -> Verification:
             most = _most_chunks(self.plan, as_if_large=True)
             with torch.enable_grad():
-                if not self._checks or has_chunks(batch):
+                if not self._checks:
                     return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
-                with CheckedCalls(engine, most).step(batch, loss, weight, Scaling()) as step:
+                with CheckedSteps(CheckedCalls(engine, most)).prepared(
+                    batch, loss, weight, Scaling()
+                ) as step:
                     return verify(engine, batch, step, loss)
 
         return engine.exclusively(compare)
@@ -270,7 +274,7 @@ class Pipeline:
 
         def call() -> Any:
             if check and not has_chunks(batch):
-                return self._checked.call(args, kwargs, function, weight)
+                return self._checked_calls.call(args, kwargs, function, weight)
             try:
                 return inference.call(engine, self._cut(batch, call=True), function)
             except CarriedState:
@@ -287,8 +291,8 @@ class Pipeline:
         engine, replicas = self._engine, self._replicas
 
         def prepared() -> AbstractContextManager[PreparedStep]:
-            if check and not has_chunks(batch):
-                return self._checked.step(batch, loss, weight, scaling)
+            if check:
+                return self._checked_steps.prepared(batch, loss, weight, scaling)
             return nullcontext(PreparedStep(self._cut(batch), weight))
 
         def step() -> StepResult:

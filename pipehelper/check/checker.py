@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 
@@ -60,8 +59,14 @@ class Checker:
         return bool(self._trials)
 
     @contextmanager
-    def decision(self, engine: Engine, subject: Subject, inner_calls: InnerCalls) -> Iterator[Decision]:
-        """The block is where to run the call. `engine` is the pipeline's, or that of a trial under way."""
+    def decision(
+        self, engine: Engine, subject: Subject, inner_calls: InnerCalls | None
+    ) -> Iterator[Decision]:
+        """The block is where to run the call.
+
+        `engine` is the pipeline's, or that of a trial under way. Without `inner_calls`, a subject that cannot
+        be cut is not looked into.
+        """
         try:
             first, cause = next(subject.batch.readings()), ""
         except TypeError as error:
@@ -70,7 +75,13 @@ class Checker:
             yield Decision(Verdict(Way.WHOLE))
             return
         pieces = subject.batch.whole() if first is None else first.pieces
-        kind = subject.kind(pieces), first and first.layout, min(pieces.rows) == 1, torch.is_grad_enabled()
+        kind = (
+            subject.kind(pieces),
+            inner_calls is None,
+            first and first.layout,
+            min(pieces.rows) == 1,
+            torch.is_grad_enabled(),
+        )
         known = self._verdicts.get(key := (kind, self._settings()))
         decision = None if known is None or known.has_expired(self._model) else _apply(known, subject, first)
         is_new = decision is None
@@ -80,24 +91,26 @@ class Checker:
             decision = _apply(known, subject, first)
         decision.verdict.calls += 1
         self._count_checks(is_new)
-        self.reports.fallback(subject.title, decision.verdict, quietly=self.is_checking)
         yield decision
         if is_new:  # a first call may set things up for good, which is no reason to check again
             self._remember((kind, self._settings()), decision.verdict)
 
-    def give_up(self, title: str, verdict: Verdict, cause: str) -> None:
-        """A later batch has broken the verdict's rules. This call runs uncut, and a later one is checked."""
-        verdict.way, verdict.cause, verdict.is_undecided = Way.WHOLE, cause, True
-        verdict.checks, verdict.calls = verdict.checks + 1, 1
-        self.reports.fallback(title, verdict, quietly=self.is_checking)
+    def report(self, subject: Subject, verdict: Verdict) -> None:
+        """Tell the user, once, if the subject is not simply cut."""
+        self.reports.fallback(subject, verdict, self.is_checking)
 
     def _examine(
-        self, engine: Engine, subject: Subject, earlier: Verdict | None, cause: str, inner_calls: InnerCalls
+        self,
+        engine: Engine,
+        subject: Subject,
+        earlier: Verdict | None,
+        cause: str,
+        inner_calls: InnerCalls | None,
     ) -> Verdict:
         if cause and any(is_cache(type(leaf)) for leaf in leaves(subject.batch.value)):
             return Verdict(Way.WHOLE, "It is given a cache, which holds all the rows together.")
         trial = Trial(engine, LockstepScheduler(engine.plan), variables_of(subject.code))
-        examination = Examination(subject, trial, earlier, partial(inner_calls, trial.engine))
+        examination = Examination(subject, trial, earlier, inner_calls)
         self._trials.append(trial)
         try:
             with trial, uncompiled(engine):

@@ -19,7 +19,7 @@ from pipehelper.check.noise import Rows
 from pipehelper.check.subjects import Comparison, Differs, Loss, Subject, Undecided
 from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.check.verdicts import Fits, Verdict, Way
-from pipehelper.loss.candidates import Counts
+from pipehelper.loss.candidates import Counts, Weighting
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.instrument.wrappers import Redirect
 from pipehelper.runtime.state.carried import CarriedState
@@ -45,7 +45,7 @@ class Examination:
         subject: What to check.
         trial: In which to run it.
         earlier: The verdict that is to be replaced, if any.
-        inner_calls: Gives a function that checks and cuts the calls inside it, and names those that it cuts.
+        inner_calls: For the calls inside it, if those may be cut where it cannot.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Examination:
         subject: Subject,
         trial: Trial,
         earlier: Verdict | None,
-        inner_calls: Callable[[dict[str, None]], Redirect],
+        inner_calls: InnerCalls | None,
     ) -> None:
         self._subject, self._trial, self._inner_calls = subject, trial, inner_calls
         self._earlier: Mapping[Path, Fits] = {} if earlier is None else earlier.fits
@@ -103,12 +103,12 @@ class Examination:
         return replace(verdict, layout=batch.layout, saw_zero_gradient=has_zeros)
 
     def _sample_that_fits(
-        self, batch: MarkedBatch, counts: Counts, weightings: Any
+        self, batch: MarkedBatch, counts: Counts, weightings: list[Weighting]
     ) -> tuple[samples.Sample, Reference]:
         attempts = [(size, False) for size in samples.sizes(batch)]
         attempts += [(2, True)] * bool(self._trial.engine.plan.recomputed)
         for size, recompute in attempts:
-            sample = samples.choose(batch, size, counts, weightings)
+            sample = samples.choose(batch, size, counts, weightings, is_first=not self._earlier)
             try:
                 return sample, self._trial.reference(self._subject, sample.whole, recompute)
             except torch.OutOfMemoryError as error:
@@ -125,6 +125,8 @@ class Examination:
     def _inner(self, cause: str) -> Verdict:
         """Whether the subject can run whole while the calls inside it are cut."""
         subject, trial, names = self._subject, self._trial, dict[str, None]()
+        if self._inner_calls is None:
+            return Verdict(Way.WHOLE, cause)
         if self._plain is None:
             batch = subject.batch.whole().chunks[0]
             self._plain = batch, trial.reference(subject, batch, bool(trial.engine.plan.recomputed))
@@ -137,7 +139,7 @@ class Examination:
 
         try:
             with _failures_as(""):
-                cut_call, within = self._inner_calls(names), subject.module
+                cut_call, within = self._inner_calls(trial.engine, names), subject.module
                 outcome = trial.outcome(
                     lambda: whole.run(
                         trial.engine, run, copy_of(batch), cut_call, moves_batch=True, within=within

@@ -67,7 +67,12 @@ def folded(tensor: Tensor) -> Tensor:
         return flat.cpu().double()
     wide = torch.promote_types(flat.dtype, torch.float32)
     body, tail = flat.split([len(flat) - len(flat) % _WIDTH, len(flat) % _WIDTH])
-    sums = body.view(-1, _WIDTH).sum(0, dtype=wide) + functional.pad(tail.to(wide), (0, _WIDTH - len(tail)))
+    # Without signs, what all the numbers have in common would add up and drown their differences.
+    signs = torch.randint(
+        2, (len(body) // _WIDTH, 1), generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    signed = body.view(-1, _WIDTH) * (2 * signs - 1).to(body.device, torch.int8)
+    sums = signed.sum(0, dtype=wide) + functional.pad(tail.to(wide), (0, _WIDTH - len(tail)))
     return sums.cpu().double()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pipehelper import _torch
+from pipehelper.check.subjects import Subject
 from pipehelper.check.verdicts import Verdict, Way
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.layers.batch_norm import mixes_rows
@@ -13,15 +14,24 @@ class Reports:
         self._model, self._warnings = engine.model, engine.warnings
         self._covered: set[tuple[str, Way]] = set()
 
-    def fallback(self, title: str, verdict: Verdict, quietly: bool) -> None:
-        """`quietly` is for a call inside one that is being checked, whose own report will cover it."""
-        if verdict.way is Way.CUT or verdict.calls > 1 or (title, verdict.way) in self._covered:
+    def fallback(self, subject: Subject, verdict: Verdict, is_checking: bool) -> None:
+        if verdict.way is Way.CUT or verdict.is_reported or not verdict.cause:
             return
-        if quietly:
-            self._covered.add((title, verdict.way))
-        elif verdict.way is Way.UNCHECKED or not verdict.is_undecided or verdict.checks:  # once may be chance
-            message = f"{title} {_consequence(verdict)} {verdict.cause}{self._hint(verdict)}"
-            self._warnings.fallback((title, verdict.way, verdict.cause.partition(":")[0]), message)
+        verdict.is_reported, topic = True, (subject.title, verdict.way)
+        is_chance = verdict.way is Way.WHOLE and verdict.is_undecided and not verdict.checks
+        if is_checking:  # the report on the call around this one will cover it
+            self._covered.add(topic)
+        elif not is_chance and not (subject.is_inner and topic in self._covered):
+            message = f"{subject.title} {_consequence(verdict)} {verdict.cause}{self._hint(verdict)}"
+            self._warnings.fallback((topic, verdict.cause.partition(":")[0]), message)
+
+    def unweighted_chunks(self, verdict: Verdict) -> None:
+        if verdict.cause and not verdict.is_undecided:
+            self._warnings.fallback(
+                "Chunks",
+                "The Chunks are weighted by their scored labels or their rows, and the result is that of a "
+                f"loop over them. {verdict.cause} Pass weight= to say what each chunk should count.",
+            )
 
     def checks_every_call(self) -> None:
         self._warnings.once(

@@ -35,18 +35,26 @@ def sizes(batch: MarkedBatch) -> Iterator[int]:
         size = 2 if size == 3 else size // 2
 
 
-def choose(batch: MarkedBatch, size: int, counts: Counts, weightings: Sequence[Weighting]) -> Sample:
-    """The sample of `size` rows that best tells `weightings` apart."""
+def choose(
+    batch: MarkedBatch, size: int, counts: Counts, weightings: Sequence[Weighting], is_first: bool
+) -> Sample:
+    """The sample of `size` rows that best tells `weightings` apart. A first one must test the cut too."""
 
     def merit(choice: tuple[int, int]) -> tuple[int, int, float]:
         start, first = choice
-        weights = (counts.between(each, [start, start + first, start + size]) for each in weightings)
-        shares = [each[0] / sum(each) for each in weights if each is not None and min(each) > 0]
-        spread = max(shares, default=0) - min(shares, default=0)
-        return len(shares), len({round(share, 6) for share in shares}), spread
+        found = (counts.between(each, [start, start + first, start + size]) for each in weightings)
+        weights = [each for each in found if each is not None and sum(each) > 0]
+        shares = [each[0] / sum(each) for each in weights]
+        # A piece with nothing to score shows nothing of how the loss behaves in a chunk.
+        scoring = sum(min(each) > 0 for each in weights) if is_first else 0
+        return (
+            scoring,
+            len({round(share, 6) for share in shares}),
+            max(shares, default=0) - min(shares, default=0),
+        )
 
     starts = [*range(0, batch.rows - size, max(1, size // 2)), batch.rows - size]
-    splits = _splits(size, least=min(2, *batch.pieces.rows))
+    splits = _splits(size, least=min(2, *batch.pieces.rows)) if is_first else range(1, size)
     start, first = max(((start, first) for start in starts for first in splits), key=merit)
     return Sample(start, batch.part(start, [size]).chunks[0], batch.part(start, [first, size - first]))
 

@@ -92,12 +92,16 @@ class Subject:
         batch: Its input.
         code: The user's function, whose kind is the subject's and whose variables a trial puts back.
         weight: What the user says its loss is a mean over, if anything.
+        module: The module whose call it is, if any.
+        is_inner: Whether it is a call inside another subject.
         default: What it would be weighted by without the check, once a trial has shown that.
     """
 
     batch: Batch
     code: Callable[..., Any] | None
     weight: Callable[[Any], Any] | None
+    module: nn.Module | None = field(default=None, kw_only=True)
+    is_inner: bool = field(default=False, kw_only=True)
     default: Weighting | None = field(default=None, init=False)
 
     @property
@@ -105,13 +109,8 @@ class Subject:
         """How a message names it."""
         raise NotImplementedError
 
-    @property
-    def module(self) -> nn.Module | None:
-        """The module whose call it is, if any."""
-        return None
-
     def kind(self, pieces: Cut) -> Hashable:
-        return self.title, kind_of_call(self.code, pieces), self.weight is None
+        return self.title, kind_of_call(self.code, pieces), self.weight is None, self.is_inner
 
     def __call__(self, batch: Any) -> Any:
         raise NotImplementedError
@@ -195,19 +194,14 @@ class Loss(Subject):
 
 @dataclass
 class Call(Subject):
-    """A call of `function`, which is or calls the module `callee`, whose name in the model is `name`."""
+    """A call of `function`. `name` is that of its module in the model."""
 
     function: Callable[..., Any]
-    callee: nn.Module | None
     name: str
 
     @property
     def title(self) -> str:
         return f"The call of {self.name or 'the model'}"
-
-    @property
-    def module(self) -> nn.Module | None:
-        return self.callee
 
     def __call__(self, batch: Any) -> Any:
         args, kwargs = batch

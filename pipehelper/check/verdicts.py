@@ -72,6 +72,7 @@ class Verdict:
         checks: How many checks in a row have left one of these two open.
         calls: How many calls have gone by it.
         weights_version: How often the model's weights had been written when it was reached.
+        is_reported: Whether the user has been told.
     """
 
     way: Way
@@ -86,6 +87,12 @@ class Verdict:
     checks: int = 0
     calls: int = 0
     weights_version: int = 0
+    is_reported: bool = False
+
+    def give_up(self, cause: str) -> None:
+        """A later batch has broken the rules. That call runs uncut, and a later one is checked."""
+        self.way, self.cause, self.is_undecided = Way.WHOLE, cause, True
+        self.checks, self.calls = self.checks + 1, 1
 
     def has_expired(self, model: nn.Module) -> bool:
         if self.is_undecided:

@@ -336,9 +336,20 @@ def test_markers_are_respected():
     assert_steps_match(mlp(2), CPU, [(*pairs(), Whole(torch.rand(9)))], loss)
 
 
-def test_chunks_that_the_user_cut_stay_a_loop():
+@pytest.mark.parametrize("name", ["mask", "mean of each row's mean", "sum"])
+@pytest.mark.parametrize("rows", [(1, 6, 3), (1, 1, 1)])
+def test_chunks_that_the_user_cut_get_the_right_weights(name, rows):
+    model, parts = LanguageModel(2), list(map(texts, rows))
+    whole = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    LOSSES[name](reference := copy.deepcopy(model), whole).backward()
+    assert len(checked(model, CPU).forward_backward(Chunks(parts), LOSSES[name]).chunk_losses) == 3
+    assert_same_gradients(model, reference)
+
+
+def test_chunks_that_the_user_cut_stay_a_loop_under_a_coupled_loss():
     model, parts = mlp(2), [pairs(2), pairs(4)]
-    result = checked(model, CPU).forward_backward(Chunks(parts), contrastive)
+    with pytest.warns(UserWarning, match="that of a loop over them. It is neither"):
+        result = checked(model, CPU).forward_backward(Chunks(parts), contrastive)
     assert_close(result.loss, (contrastive(model, parts[0]) + 2 * contrastive(model, parts[1])).detach() / 3)
 
 

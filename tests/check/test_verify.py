@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from pipehelper import Chunks, Whole
+from pipehelper.runtime.layers.replay_state import ReplayState
+from pipehelper.runtime.memory.activations import ActivationCache
+from tests.check.test_losses import CPU, contrastive
 from tests.support import (
     WIDTH,
     LanguageModel,
@@ -135,3 +139,61 @@ def test_no_gradient_reaches_anything_outside_the_model(devices):
     assert pipeline(mlp(2), devices[:2]).verify((x, y), lambda *call: squared_error(*call) * temperature)
     assert x.grad is None
     assert temperature.grad is None
+
+
+def with_a_temporary_hook(model, batch):
+    with model[1][0].register_forward_hook(lambda module, args, output: output + 1):
+        return squared_error(model, batch)
+
+
+def test_the_plain_step_is_not_recomputed(monkeypatch):
+    pipe = pipeline(mlp(2), CPU, recompute=True)
+    assert pipe.verify(pairs(), with_a_temporary_hook)
+    monkeypatch.setattr(ReplayState, "rewound", lambda *_, **__: nullcontext())  # a fault in our recompute
+    assert not pipe.verify(pairs(), with_a_temporary_hook)
+
+
+def test_the_plain_step_does_not_rely_on_our_copies(accelerators, monkeypatch):
+    class Writing(nn.Linear):
+        def forward(self, x, notes):
+            notes.add_(super().forward(x))
+            return x.tanh()
+
+    def run(model, x):
+        notes = torch.zeros_like(x)
+        return model.layers[1](model.layers[0](x, notes), notes) + notes.tanh()
+
+    pipe = pipeline(Stack([Writing(WIDTH, WIDTH) for _ in range(2)], run), accelerators[:2])
+    assert pipe.verify(pairs(), squared_error)
+    monkeypatch.setattr(ActivationCache, "_overwrite", lambda *_: None)  # a fault in our copies
+    assert not pipe.verify(pairs(), squared_error)
+
+
+def denoising(model, batch):
+    time, noise = torch.rand(len(batch[0]), 1, device=batch[0].device), torch.randn_like(batch[0])
+    return functional.mse_loss(model(batch[0] + time * noise), noise)
+
+
+def test_both_steps_get_the_same_noise(devices):
+    pipe = pipeline(mlp(2), devices[:2])
+    verification = pipe.verify(pairs(), denoising)
+    assert verification and not verification.without_dropout
+    assert pipe.verify(Chunks([pairs(2), pairs(5)]), denoising)
+    wrong = pipe.verify(pairs(), lambda model, batch: denoising(model, batch) * len(batch[0]))
+    assert not wrong and not wrong.inconclusive
+
+
+def test_noise_that_cannot_be_shared_is_said_to_prove_nothing():
+    def loss(model, batch):
+        return squared_error(model, (torch.stack([row + torch.randn(WIDTH) for row in batch[0]]), batch[1]))
+
+    verification = pipeline(mlp(2), CPU).verify(pairs(), loss)
+    assert not verification and verification.inconclusive
+    assert "random numbers" in str(verification) and "weight=" not in str(verification)
+
+
+@pytest.mark.parametrize("loss", [contrastive, lambda model, batch: model(batch[0]).square().sum()])
+def test_it_verifies_what_a_checked_pipeline_runs(loss):
+    warnings.filterwarnings("ignore", "The loss runs")
+    assert not pipeline(mlp(2), CPU).verify(pairs(), loss)
+    assert pipeline(mlp(2), CPU, check=True).verify(pairs(), loss)

@@ -211,3 +211,13 @@ def test_recompute():
     assert chosen(True) == chosen(1) == chosen(model.blocks) == [0, 1, 2, 3, 4]
     assert chosen(2) == [0, 2, 4]
     assert chosen([-1, "blocks.1", model.blocks[2]]) == [1, 2, 4]
+
+
+def test_numbered_blocks_in_a_dict_are_layers_and_named_ones_are_not():
+    def holder(keys):
+        blocks = nn.ModuleDict({key: nn.TransformerEncoderLayer(8, 2, 16) for key in keys})
+        return nn.ModuleDict({"blocks": blocks})
+
+    assert layer_names(make_plan(holder("0123"), ["cpu"] * 2)) == [f"blocks.{key}" for key in "0123"]
+    with pytest.raises(ValueError, match=r"no nn\.ModuleList"):
+        make_plan(holder(["english", "french"]), ["cpu"] * 2)

@@ -85,12 +85,18 @@ def _entries(name: str, module: nn.Module) -> Iterator[Named]:
 
 
 def _outermost_lists(name: str, module: nn.Module) -> Iterator[Named]:
-    if isinstance(module, _LISTS):
+    if isinstance(module, _LISTS) or _is_numbered(module):
         yield name, module
     else:
         for child in children(name, module):
             if not child[0].endswith("parametrizations"):  # torch's list of steps for a computed weight
                 yield from _outermost_lists(*child)
+
+
+def _is_numbered(module: nn.Module) -> bool:
+    """Whether it is a dict of blocks that serves as a list. Others hold alternatives, such as adapters."""
+    is_numbered = isinstance(module, nn.ModuleDict) and all(key[-1].isdigit() for key in module)
+    return is_numbered and _repeats_blocks(module)
 
 
 def _is_side_by_side(name: str) -> bool:

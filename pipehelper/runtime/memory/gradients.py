@@ -18,7 +18,6 @@ from torch.autograd.graph import get_gradient_edge
 
 from pipehelper import _torch
 from pipehelper.runtime.memory.accumulators import Accumulator, OwnHook, can_bypass_autograd
-from pipehelper.runtime.memory.accumulators import accumulators_pinned as accumulators_pinned
 from pipehelper.runtime.memory.links import Links
 
 

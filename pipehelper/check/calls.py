@@ -1,0 +1,97 @@
+"""`pipe(...)` with `check=True`, and the model's calls inside a whole run. Each goes by its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from torch import nn
+
+from pipehelper.calls import inference, whole
+from pipehelper.check.checker import Checker, Decision
+from pipehelper.check.joins import RuleJoiner
+from pipehelper.check.layouts import Batch, MostChunks
+from pipehelper.check.subjects import Call
+from pipehelper.check.verdicts import Way
+from pipehelper.runtime.engine import Engine
+from pipehelper.runtime.instrument.wrappers import Redirect
+from pipehelper.runtime.state.carried import CarriedState
+
+_NOT_CUT: Any = object()
+
+
+class CheckedCalls:
+    """`most` is for `cut`."""
+
+    def __init__(self, engine: Engine, most: MostChunks) -> None:
+        self.engine, self.checker, self._most = engine, Checker(engine), most
+        self._spread = _spread_modules(engine)
+
+    def call(
+        self, args: Any, kwargs: Any, function: Callable[..., Any] | None, weight: Callable[[Any], Any] | None
+    ) -> Any:
+        """The model's outputs, or those of a `function` that calls it, on the device of the first input."""
+        engine, model = self.engine, self.engine.model
+        batch = self.batch((args, kwargs), model, is_call=True)
+        call = Call(batch, function, weight, function or model, "", module=None if function else model)
+        return inference.send_home(engine, self._run(engine, call, {}), batch.whole().chunks[0])
+
+    def inner_calls(self, engine: Engine, names: dict[str, None]) -> Redirect:
+        """It adds to `names` those of the modules whose calls it cuts."""
+
+        def cut_call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            batch = self.batch((args, kwargs), module, is_call=True)
+            if (name := self._spread.get(id(module))) is None or not batch.has_rows():
+                return whole.run(engine, lambda _: forward(*args, **kwargs), None, None)
+            return self._run(
+                engine, Call(batch, None, None, forward, name, module=module, is_inner=True), names
+            )
+
+        return cut_call
+
+    def batch(self, value: Any, module: nn.Module, is_call: bool) -> Batch:
+        # A sample may be too small to be worth cutting, but it stands for a batch that is.
+        most = 2 if self.checker.is_checking else self._most
+        return Batch(value, most, getattr(module, "main_input_name", None), is_call)
+
+    def _run(self, engine: Engine, call: Call, names: dict[str, None]) -> Any:
+        with self.checker.decision(engine, call, self.inner_calls) as decision:
+            output = self._in_chunks(engine, call, decision)
+            self.checker.report(call, decision.verdict)
+            if output is not _NOT_CUT:
+                names[call.name] = None
+                return output
+            cut_call = self.inner_calls(engine, names) if decision.verdict.way is Way.INNER else None
+            # The code around an inner call may rely on what the call does to its arguments.
+            batch = call.batch.value if call.is_inner else call.batch.whole().chunks[0]
+            return whole.run(engine, call, batch, cut_call, moves_batch=not call.is_inner, within=call.module)
+
+    def _in_chunks(self, engine: Engine, call: Call, decision: Decision) -> Any:
+        verdict = decision.verdict
+        if decision.batch is None or verdict.way not in (Way.CUT, Way.UNCHECKED):
+            return _NOT_CUT
+        pieces = decision.batch.pieces
+        try:
+            if verdict.way is Way.UNCHECKED:
+                return inference.call(engine, pieces, call.function)
+            outputs = call.outputs(engine, pieces, nullcontext)
+        except CarriedState:
+            verdict.way, verdict.is_reported = Way.WHOLE, True  # the step has said why
+            return _NOT_CUT
+        try:
+            return RuleJoiner(verdict.rules, pieces.rows, decision.weights).join(outputs)
+        except (ValueError, TypeError) as error:
+            verdict.give_up(str(error).strip())
+            return _NOT_CUT
+
+
+def _spread_modules(engine: Engine) -> dict[int, str]:
+    """The names, by id, of the modules whose layers lie on several workers. Only their calls can overlap."""
+    workers: dict[str, set[int]] = {}
+    for stage in engine.plan.stages:
+        for name in stage.layers:
+            while name:
+                name = name.rpartition(".")[0]
+                workers.setdefault(name, set()).add(stage.worker)
+    return {id(engine.model.get_submodule(name)): name for name, each in workers.items() if len(each) > 1}
