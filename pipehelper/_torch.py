@@ -448,3 +448,62 @@ def is_tracing_error(error: BaseException) -> bool:
 def fake_sibling(fake: Any, meta: Tensor) -> Tensor:
     """A fake tensor of the same mode and device as `fake`, with the shape and the memory of `meta`."""
     return type(fake)(fake.fake_mode, meta, fake.fake_device)
+
+
+# State
+
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+"""A number that changes with every write to the dict, even one that is undone."""
+
+
+def holders_of(tensor: Tensor) -> int:
+    """How many references PyTorch itself has to the tensor. A graph that saves it adds one."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+class Switch(NamedTuple):
+    """A setting that all threads share."""
+
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+
+def process_wide_switches() -> Iterator[Switch]:
+    """A precision has an old switch and a new one. The old one comes first, since it sets both."""
+    native: Any = torch._C
+    yield Switch("torch.set_default_dtype", torch.get_default_dtype, torch.set_default_dtype)
+    yield Switch(
+        "torch.use_deterministic_algorithms",
+        lambda: (native._get_deterministic_algorithms(), native._get_deterministic_algorithms_warn_only()),
+        lambda value: native._set_deterministic_algorithms(value[0], warn_only=value[1]),
+    )
+    kernels = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    named = [("sdpa_kernel", f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}") for kernel in kernels]
+    for name, settings in {
+        "sdpa_kernel": ("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction"),
+        "torch.backends.cudnn": (
+            "cudnn_enabled",
+            "cudnn_benchmark",
+            "cudnn_deterministic",
+            "cudnn_allow_tf32",
+        ),
+        "torch.backends.mkldnn": ("mkldnn_enabled", "mkldnn_deterministic"),
+        "torch.set_float32_matmul_precision": ("float32_matmul_precision",),
+        "torch.backends.cuda.matmul": ("cublas_allow_fp16_accumulation",),
+    }.items():
+        named += [(name, f"_get_{setting}", f"_set_{setting}") for setting in settings]
+    for name, getter, setter in named:
+        yield Switch(name, getattr(native, getter), getattr(native, setter))
+    for name, *where in (
+        ("torch.backends.fp32_precision", "generic", "all"),
+        ("torch.backends.cudnn", "cuda", "all"),
+        ("torch.backends.cudnn", "cuda", "conv"),
+        ("torch.backends.cudnn", "cuda", "rnn"),
+        ("torch.backends.cuda.matmul", "cuda", "matmul"),
+        ("torch.backends.mkldnn", "mkldnn", "matmul"),
+    ):
+        read, write = native._get_fp32_precision_getter, native._set_fp32_precision_setter
+        yield Switch(name, partial(read, *where), partial(write, *where))
+    fast_path = torch.backends.mha
+    yield Switch("torch.backends.mha", fast_path.get_fastpath_enabled, fast_path.set_fastpath_enabled)

@@ -135,6 +135,8 @@ class Chunk:
         self._deferred.clear()
         self.batch = self.output = None
         self.inputs = []
+        self.observations.attributes = {}
+        self.observations.changed.clear()
         self.observations.moments.clear()
         self.observations.denominators.clear()
 
@@ -148,7 +150,7 @@ class Chunk:
                 self.batch, run.step.links, run.device_for, run.ready, run.outlives_call
             )
             recorder = ProbeRecorder(batch, self.rows, run.traces_code) if run.is_probe else None
-            context.set_hooks(run.hooks_for(self.index, self.observations, recorder))
+            context.set_hooks(run.hooks_for(self.index, batch, self.observations, recorder))
             with context.entered(forward=True), auto_device(run.watches_functions):
                 self.output, loss = call(self.index, batch)
             if recorder is not None:
@@ -159,7 +161,7 @@ class Chunk:
             context.activations.drop_graphs()
         self.observations.visits = cursor.visits
         if not run.thread_state.grad:
-            self._release_graph()
+            self._retire()
         elif loss is not None:
             self.roots = [loss]
 
@@ -180,7 +182,7 @@ class Chunk:
             self._store = backward_thread.store = None
             self._context.end_backward()
         if not run.retains_graph:
-            self._release_graph()
+            self._retire()
         return over
 
     def _seeded_roots(self, seeds: Seeds) -> tuple[list[Any], list[Tensor]]:
@@ -216,6 +218,11 @@ class Chunk:
 
     def _replays(self, run: RunConfig) -> bool:
         return run.facts.checkpoints or self.observations.checkpoints
+
+    def _retire(self) -> None:
+        self._release_graph()
+        for view in self.observations.attributes.values():
+            view.retire()
 
     def _release_graph(self) -> None:
         self.roots = []

@@ -75,6 +75,9 @@ class LayerHook:
         """Run the layer, in its turn. `proceed(call)` runs the later hooks and then the layer itself."""
         return proceed(call)
 
+    def before_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """A torch function is about to run while `AutoDeviceMode` is on."""
+
     def after_function(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         """A torch function has run while `AutoDeviceMode` was on."""
 
@@ -97,6 +100,7 @@ class HookChain:
     def __init__(self, hooks: Sequence[LayerHook]) -> None:
         self.before_forward: list[Callable[[], None]] = []
         self.before_layer: list[Callable[[LayerCall], None]] = []
+        self.before_function: list[Callable[[Any, Any, Any], None]] = []
         self.after_function: list[Callable[[Any, Any, Any, Any], None]] = []
         self.after_module: list[Callable[[Any], None]] = []
         self.after_forward: list[Callable[[], None]] = []
@@ -167,7 +171,7 @@ class ChunkContext:
 
     def for_replay(self, device: torch.device) -> ChunkContext:
         """A context in which any thread may run one of this chunk's layers again, and leave no trace."""
-        context = ChunkContext(self.config, Observations(), device)
+        context = ChunkContext(self.config, Observations(attributes=self.observations.attributes), device)
         context._all_hooks = self.all_hooks()
         return context
 

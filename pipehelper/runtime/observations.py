@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,8 @@ class Observations:
         reentrant: Whether one of those may run a backward pass of its own.
         needs_device_mode: For each layer that it watched, whether that met another device's tensor.
         device_error: Whether a layer that it did not watch met one, and raised.
-        changed: The names of the model's attributes that it saw change, in order.
+        changed: The changes to the model that it saw, in order.
+        attributes: Its own view of the attributes that calls are known to change, by owner's id and key.
         ignored: The indexes that its classification losses ignored.
         denominators: What each of those that takes a mean divides by, if it was asked to count.
         moments: The statistics of its calls of BatchNorm.
@@ -39,7 +40,8 @@ class Observations:
     reentrant: bool = False
     needs_device_mode: dict[str, bool] = field(default_factory=dict)
     device_error: bool = False
-    changed: dict[str, None] = field(default_factory=dict)
+    changed: dict[Any, None] = field(default_factory=dict)
+    attributes: Mapping[tuple[int, str], Any] = field(default_factory=dict)
     ignored: set[int] = field(default_factory=set)
     denominators: list[Tensor] = field(default_factory=list)
     moments: list[Any] = field(default_factory=list)

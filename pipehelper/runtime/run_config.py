@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -25,8 +26,10 @@ from pipehelper.runtime.memory.gradients import Gradients
 from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.losses import WatchLosses
-from pipehelper.runtime.probe.mutation import DetectMutations, MutationDetector
 from pipehelper.runtime.probe.recorder import ProbeRecorder
+from pipehelper.runtime.state.looks import LookBetweenTurns
+from pipehelper.runtime.state.snapshot import Snapshot
+from pipehelper.runtime.state.study import Study
 from pipehelper.schedules.traits import traits
 
 
@@ -46,7 +49,8 @@ class RunConfig:
         route: The turns.
         facts: What is known about the model.
         rng: How to use the generators.
-        detector: The model's attributes, if the chunks should look for changes.
+        study: What finds out about the model's state, if the chunks run one at a time for that.
+        glanced_at: Or else the model's attributes, if some of those need a look between turns.
         skipped: The modules whose children a `ReplayState` may leave out.
         traces_code: Whether the probe should find out which functions run.
         retains_graph: Whether another backward pass may follow this one.
@@ -63,7 +67,8 @@ class RunConfig:
     route: Route
     facts: ModelFacts
     rng: RNGPolicy
-    detector: MutationDetector | None
+    study: Study | None
+    glanced_at: Snapshot | None
     skipped: frozenset[int]
     traces_code: bool
     retains_graph: bool
@@ -77,18 +82,26 @@ class RunConfig:
         return self.thread_state.grad and not self.has_loss
 
     @property
+    def watches_everything(self) -> bool:
+        return self.is_probe or self.study is not None
+
+    @property
     def watches_functions(self) -> bool:
         """Whether the code outside the layers needs `AutoDeviceMode`."""
         loss = self.facts.probe.loss
         loss_may_change = loss.targets_computed or (self.has_loss and loss.ignores_unusual_index)
-        return self.is_probe or self.step.moves or self.step.casts or loss_may_change
+        return self.watches_everything or self.step.moves or self.step.casts or loss_may_change
 
-    def hooks_for(self, chunk: int, seen: Observations, recorder: ProbeRecorder | None) -> list[LayerHook]:
+    def hooks_for(
+        self, chunk: int, batch: Any, seen: Observations, recorder: ProbeRecorder | None
+    ) -> list[LayerHook]:
         """What happens around each layer of a chunk, outermost first. What is left out costs nothing."""
         facts = self.facts
         hooks: list[LayerHook] = []
-        if self.detector is not None:
-            hooks.append(DetectMutations(self.detector, seen))
+        if self.study is not None:
+            hooks += self.study.hooks_for(batch, seen)
+        if self.glanced_at is not None:
+            hooks.append(LookBetweenTurns(self.glanced_at, seen))
         if recorder is not None:
             hooks.append(recorder)
         if self.watches_functions:
@@ -98,7 +111,9 @@ class RunConfig:
             hooks.append(Recompute(self.clones, self.skipped))
         hooks.append(ChunkRNG(self.seed, chunk, self.rng, seen))
         if self.watches_functions:
-            hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode, self.is_probe))
+            hooks.append(
+                DeviceModeInLayers(facts.self_contained, facts.needs_device_mode, self.watches_everything)
+            )
         return hooks
 
     def device_for(self, path: Path) -> torch.device:

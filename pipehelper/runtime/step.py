@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -16,9 +16,10 @@ from pipehelper.runtime.chunk import Call, Chunk, Seeds
 from pipehelper.runtime.config import StepConfig
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.executor.cursor import Route
-from pipehelper.runtime.executor.executor import Executor, Job, Outcome
+from pipehelper.runtime.executor.executor import Executor, Job
 from pipehelper.runtime.executor.thread_state import ThreadState
 from pipehelper.runtime.executor.timer import TurnTimer, TurnTiming
+from pipehelper.runtime.jobs import first_jobs, seeds_after, with_last_turns
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.batch_norm import update_running_statistics
 from pipehelper.runtime.layers.linear import worth_fusing
@@ -31,6 +32,7 @@ from pipehelper.runtime.probe.draws import GeneratorWatch, MissedDraws, rng_poli
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.learner import Learner
 from pipehelper.runtime.run_config import RunConfig
+from pipehelper.runtime.state.subject import Subject
 from pipehelper.schedules.schedule import F, Schedule, Turn, W
 
 _PROBE_TURN = Turn(0, F, 0)
@@ -40,6 +42,8 @@ class Step:
     """Calls of equal `kind` are expected to take the same way through the model.
 
     `has_loss` says that `call` returns a mean loss, so that it matters what the mean is over.
+    The constructor, `probe` and `run` raise `CarriedState` for a call that must not be cut. No gradient has
+    been added by then, and a step with a loss does not raise it from `run` in a process group.
     """
 
     def __init__(self, engine: Engine, pieces: Cut, call: Call, kind: Hashable, has_loss: bool) -> None:
@@ -53,8 +57,9 @@ class Step:
         self._kind = kind, engine.model.training, state.grad
         layers = instrumentation.layers()
         self._layer_count = len(layers)
+        subject = Subject(engine.model, layers, engine.harmless_state, pieces.rows, self._any_compiled, call)
         self.learner = Learner(
-            engine.facts, engine.warnings, engine.model, plan, layers, self._kind, varying_dims(pieces.chunks)
+            engine.facts, engine.warnings, plan, subject, self._kind, varying_dims(pieces.chunks), has_loss
         )
         self._seed = generators.peek_seed() + engine.replica
         self._ready = {stream.device: stream.record_event() for stream in state.streams}
@@ -86,10 +91,11 @@ class Step:
     def probe(self, chunk: Chunk) -> None:
         """Run `chunk`'s forward pass alone, and learn from it."""
         self._probe = chunk
-        run = self._configure(Schedule((0,), 1, ((_PROBE_TURN,),)), slots=1, path=None)
-        self._execute(run, {_PROBE_TURN: partial(chunk.forward, run, 0, self._call, None)}, ())
+        self.learner.before_probe()
+        with self.learner.rolling_back_if_carried():
+            self._run_alone(chunk)
         assert chunk.report is not None
-        self.learner.after_probe(chunk.report, chunk.observations)
+        self.learner.after_probe(chunk.report, chunk.observations, chunk.rows)
         if (name := self.engine.instrumentation.moved_layer()) is not None:
             self.engine.warnings.moved_layer(name)
 
@@ -106,14 +112,16 @@ class Step:
 
         `on_worker_done(worker)` is called in a last turn of each worker.
         """
+        if forward:
+            seeds = self._begin(chunks, seeds)
         engine, backward, serial = self.engine, seeds is not None, self.learner.is_serial
         schedule = self._schedule(chunks, forward, backward, serial)
         slots = 1 if serial else len(schedule.placement) + 2 * len(schedule.orders)
         last_jobs: dict[Turn, Job] = {}
         if on_worker_done is not None:
-            schedule, last_jobs = self._with_last_turns(schedule, on_worker_done)
+            schedule, last_jobs = with_last_turns(schedule, self.thread_state, on_worker_done)
         run = self._configure(schedule, slots, self.facts.path, backward, retain_graph)
-        jobs, over = self._jobs(run, chunks, seeds, forward)
+        jobs, over = first_jobs(run, chunks, self._call, seeds, forward)
 
         was_watched = self._probe is not None or self.facts.missed_draws
         watch, missed = GeneratorWatch(run.rng, was_watched), MissedDraws()
@@ -123,7 +131,7 @@ class Step:
             if backward:
                 self.gradients.adopt((w, home) for w, home in self._fused.items() if home is not None)
             homes = engine.installation.homes(only_shared=not self.facts.reentrant) if backward else {}
-            with accumulated_by_worker(homes):
+            with accumulated_by_worker(homes), self.learner.watching() if forward else nullcontext():
                 self._execute(run, jobs | last_jobs, over)
         finally:
             self._config.parameters.clear()
@@ -140,8 +148,9 @@ class Step:
 
     @contextmanager
     def experts_rewound(self) -> Iterator[None]:
-        """For a later backward pass. The user may have changed what the layers' own records leave out."""
+        """For a later backward pass: put back what the layers' own records leave out."""
         with ExitStack() as stack:
+            stack.enter_context(self.learner.watching())
             for state in self._experts:
                 stack.enter_context(state.rewound())
             yield
@@ -158,6 +167,7 @@ class Step:
         for chunk in self.chunks:
             chunk.close()
         self.chunks, self._experts = [], []
+        self.learner.close()
         self._config.parameters.clear()
 
     @contextmanager
@@ -171,13 +181,33 @@ class Step:
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
             raise
 
+    def _run_alone(self, chunk: Chunk) -> None:
+        run = self._configure(Schedule((0,), 1, ((_PROBE_TURN,),)), slots=1, path=None)
+        with self.learner.watching():
+            self._execute(run, {_PROBE_TURN: partial(chunk.forward, run, 0, self._call, None)}, ())
+
+    def _begin(self, chunks: Sequence[Chunk], seeds: Seeds | None) -> Seeds | None:
+        """Give the chunks their views of the model's state. Returns the seeds to go on with."""
+        learner, ordered = self.learner, sorted(chunks, key=lambda chunk: not chunk.has_started)
+        learner.begin([(chunk.observations, chunk.rows) for chunk in ordered])
+        if (study := learner.study) is None or not study.needs_second_chunk(backward=seeds is not None):
+            return seeds
+        # Only a second chunk shows whether the rows that the probe left are read, and no gradient exists yet.
+        with learner.rolling_back_if_carried():
+            self._run_alone(ordered[1])
+        if seeds is None:
+            return None
+        return partial(seeds_after, study.back_to_probe(), ordered[1], seeds)
+
     def _schedule(self, chunks: Sequence[Chunk], forward: bool, backward: bool, serial: bool) -> Schedule:
         stages, scheduler = self.engine.plan.stages, self.engine.scheduler
         placement = tuple(stages[stage].worker for stage in self.facts.path)
         if serial:
             return scheduler.serial(placement, len(chunks), forward, backward)
         if forward and backward:
-            return scheduler.training(self._kind, placement, [chunk.batch for chunk in chunks])
+            # State must see the chunks in a loop's order, and only chunks of unequal size are reordered.
+            batches = [(chunks[0] if self.facts.harmless else chunk).batch for chunk in chunks]
+            return scheduler.training(self._kind, placement, batches)
         return (schedules.forward_only if forward else schedules.backward_only)(placement, len(chunks))
 
     def _configure(
@@ -206,7 +236,8 @@ class Step:
             route=Route(executor, timer, workers, self._config.devices, path, backward, splits),
             facts=facts,
             rng=rng_policy(plan, facts, self._layer_count, grad, self._any_compiled, is_probe=path is None),
-            detector=self.learner.detector,
+            study=self.learner.study,
+            glanced_at=self.learner.glanced_at,
             skipped=self._skipped(),
             traces_code=self.learner.traces_code,
             retains_graph=retain_graph,
@@ -218,44 +249,6 @@ class Step:
         if not is_watched or self.facts.writes_attributes:
             return frozenset()
         return self.facts.expert_holders
-
-    def _jobs(
-        self, run: RunConfig, chunks: Sequence[Chunk], seeds: Seeds | None, forward: bool
-    ) -> tuple[dict[Turn, Job], list[Turn]]:
-        """The jobs that are known ahead, each under its first turn, and the turns that nobody will take."""
-        jobs: dict[Turn, Job] = {}
-        over: list[Turn] = []
-        for position, number in run.route.splits:
-            turn = Turn(position, W, number)
-            jobs[turn] = partial(chunks[number].flush_weight_gradients, run, turn)
-        for number, chunk in enumerate(chunks):
-            if not chunk.has_started:
-                jobs[Turn(0, F, number)] = partial(chunk.forward, run, number, self._call, seeds)
-                continue
-            cursor = chunk.resume(run, number)
-            over += [Turn(position, F, number) for position in range(len(self.facts.path)) if forward]
-            over += cursor.unused_backward_turns()
-            if seeds is not None:
-                jobs[cursor.backward_turn(-1)] = partial(chunk.backward, run, seeds)
-        return jobs, over
-
-    def _with_last_turns(
-        self, schedule: Schedule, on_worker_done: Callable[[int], None]
-    ) -> tuple[Schedule, dict[Turn, Job]]:
-        """The schedule with one more turn for each worker, which belongs to no chunk, and their jobs."""
-
-        def finish(turn: Turn, worker: int) -> Outcome:
-            self.thread_state.apply()
-            on_worker_done(worker)
-            return Outcome([turn])
-
-        orders = list(schedule.orders)
-        jobs: dict[Turn, Job] = {}
-        for worker in set(schedule.placement):
-            turn = Turn(schedule.placement.index(worker), W, schedule.chunks)
-            orders[worker] += (turn,)
-            jobs[turn] = partial(finish, turn, worker)
-        return Schedule(schedule.placement, schedule.chunks, tuple(orders)), jobs
 
     def _execute(self, run: RunConfig, jobs: dict[Turn, Job], over: Sequence[Turn]) -> None:
         if run.rng.intercepts:

@@ -14,7 +14,7 @@ from pipehelper.calls.training import ComputeLoss
 from pipehelper.integrations.distributed.capture import capture
 from pipehelper.integrations.distributed.program import Program
 from pipehelper.placement import Plan
-from pipehelper.runtime.probe.snapshot import Snapshot
+from pipehelper.runtime.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

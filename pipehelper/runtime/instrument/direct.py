@@ -27,7 +27,7 @@ from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.cache import Known
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.reach import self_contained
-from pipehelper.runtime.probe.snapshot import Snapshot
+from pipehelper.runtime.state.snapshot import Snapshot
 
 T = TypeVar("T")
 

@@ -44,6 +44,8 @@ class AutoDeviceMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling() or (context := thread.context) is None:
             return func(*args, **kwargs)
+        for before_function in context.hooks.before_function:
+            before_function(func, args, kwargs)
         result = _call(context, func, args, kwargs)
         for after_function in context.hooks.after_function:
             after_function(func, args, kwargs, result)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipehelper.runtime.probe.facts import ModelFacts
-from pipehelper.runtime.probe.snapshot import Change, Snapshot
+from pipehelper.runtime.state.snapshot import Change, Snapshot
 
 _MOST_KINDS = 16
 _MOST_MISSES = 8
@@ -34,14 +34,24 @@ class Miss(NamedTuple):
 
 
 class FactsCache:
-    """Direct calls may come from several threads at once, so it has a lock."""
+    """Direct calls may come from several threads at once, so it has a lock.
+
+    Attributes:
+        writes_attributes: Whether any kind of call has been seen to, if only once.
+        suspects: The names of the attributes that some kind of call keeps changing.
+        distrusted: The kinds of call whose state first appeared while their chunks overlapped.
+        carrying: The kinds of call that pass their rows on to the next call, and so must not be cut.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._known: dict[Hashable, Known] = {}
         self._misses = 0
         self._trusts_reach = True
-        self.writes_attributes = False  # whether any kind of call has been seen to
+        self.writes_attributes = False
+        self.suspects: set[str] = set()
+        self.distrusted: set[Hashable] = set()
+        self.carrying: set[Hashable] = set()
 
     def recall(self, kind: Hashable) -> Known | Miss:
         with self._lock:
@@ -86,7 +96,7 @@ def _relevant_changes(known: Known) -> list[Change]:
     if known.snapshot is None or not (changes := known.snapshot.changes_between_calls()):
         return []
     names = known.facts.probe.names_in_code
-    relevant = [c for c in changes if names is None or c.attribute is None or c.attribute in names]
+    relevant = [c for c in changes if names is None or c.plain_key is None or c.plain_key in names]
     if not relevant:
-        known.snapshot.accept_plain_values()
+        known.snapshot.accept()
     return relevant

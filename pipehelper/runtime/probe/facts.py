@@ -13,6 +13,8 @@ from pipehelper.runtime.executor.cursor import longest_path
 from pipehelper.runtime.layers.rng import Draws
 from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.recorder import ProbeReport
+from pipehelper.runtime.state.views import Rule
+from pipehelper.runtime.state.walk import Attribute
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ class ModelFacts:
         set_generators: The recomputed layers whose code may seed or rewind the default generators.
         expert_holders: The ids of the modules whose many children a replay's record may leave out.
         writes_attributes: Whether a call has changed an attribute of the model, if only once.
-        stateful: Whether calls keep doing so, or use other state that overlapping chunks would share.
+        stateful: Whether calls use state that overlapping chunks would share.
+        harmless: The attributes that calls keep changing without harm, each with the rule that keeps it so.
+        scratch: The names of the attributes that each chunk sets without using what it found there.
     """
 
     probe: ProbeReport = field(default_factory=ProbeReport)
@@ -46,6 +50,8 @@ class ModelFacts:
     expert_holders: frozenset[int] = frozenset()
     writes_attributes: bool = False
     stateful: bool = False
+    harmless: Mapping[Attribute, Rule] = field(default_factory=dict)
+    scratch: frozenset[str] = frozenset()
 
     def merged(self, chunks: Sequence[Observations], stages: int) -> ModelFacts:
         """These facts, and what the chunks of a finished run have added to them."""

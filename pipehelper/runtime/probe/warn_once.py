@@ -14,6 +14,7 @@ from pipehelper.runtime.layers.batch_norm import mixes_rows
 from pipehelper.runtime.probe.recorder import ProbeReport
 
 _EXPERT_CAPACITY = frozenset({"expert_capacity", "capacity_factor"})  # as routers that drop tokens call it
+_LATE = " It first did so in this step, while chunks overlapped: this step may be wrong."
 
 
 class WarnOnce:
@@ -120,12 +121,39 @@ class WarnOnce:
             'a time. Pass schedule="sequential" to say that this is meant.',
         )
 
+    def switches(self, names: Sequence[str], overlapped: bool) -> None:
+        self.fallback(
+            ("switch", names[0]),
+            f"The call switches {_some(names)}, which PyTorch shares among all threads, so its chunks now "
+            f"run one at a time.{_LATE * overlapped} To overlap them, switch it outside the call. If no "
+            f"result depends on it, pass harmless_state={[names[0]]}.",
+        )
+
     def state(self, names: Sequence[str], overlapped: bool) -> None:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        late = " It first did so in this step, while chunks overlapped: this step may be wrong." * overlapped
         self.fallback(
             ("state", names[0]),
-            f"The model changes {', '.join(names[:3])}{more} during a call, and overlapping chunks would "
-            f"share that, so they now run one at a time.{late} To overlap them, pass such values as "
-            "arguments and results.",
+            f"The model changes {_some(names)} during a call, and overlapping chunks would share that, so "
+            f"they now run one at a time.{_LATE * overlapped} To overlap them, pass such values as arguments "
+            "and results. If no result depends on them, name them in harmless_state.",
         )
+
+    def carried(self, names: Sequence[str], too_late: bool) -> None:
+        late = " That was seen too late for this step, which was wrong." * too_late
+        self.fallback(
+            ("carried", names[0], too_late),
+            f"The model keeps one call's rows in {_some(names)} and reads them in the next, so chunks would "
+            f"get each other's. Such calls now run uncut, without overlap.{late} If no result depends on "
+            "that, name it in harmless_state.",
+        )
+
+    def left_by_one_chunk(self, names: Sequence[str]) -> None:
+        self.once(
+            "left by one chunk",
+            f"After pipe(...), what the model keeps in {_some(names)} is the last chunk's alone. To use it, "
+            "return it from the model, or read it in the compute_loss of forward_backward. If you do not use "
+            "it, name it in harmless_state.",
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from pipehelper import _torch
 from pipehelper.batch import map_tensors
 from pipehelper.placement.discover.layers import qualify
-from pipehelper.runtime.state.walk import ABSENT, Table, Walk, are_equal, built_in, contents, look_up, refill
+from pipehelper.runtime.state.tables import ABSENT, are_equal, contents, refill
+from pipehelper.runtime.state.walk import Place, Table, Walk, built_in
 from pipehelper.runtime.state.writes import SMALL, have_same_contents, memory_of, written_by
 
 
@@ -47,6 +48,11 @@ class SavedState:
         with _torch.no_function_modes():
             return {name: _copied(value) for name, value in self._own.changes()}
 
+    def overwritten(self) -> list[Place]:
+        """Where the model keeps tensors whose contents have changed. It waits for their devices."""
+        with _torch.no_function_modes():
+            return [saved.place for saved in self._own.tensors if saved.has_changed()]
+
     def guarding_writes(self) -> TorchFunctionMode:
         """A block in which a parameter or a large tensor is copied just before the first write to it."""
         return _Guard(self.before_function)
@@ -77,8 +83,8 @@ class _Guard(TorchFunctionMode):
 class _SavedTensor:
     """`data` keeps the tensor's memory and shape, which `tensor.data = ...` and `resize_` would replace."""
 
-    def __init__(self, name: str, tensor: Tensor) -> None:
-        self.name, self.tensor, self.data, self.trains = name, tensor, tensor.data, tensor.requires_grad
+    def __init__(self, place: Place, tensor: Tensor) -> None:
+        self.place, self.tensor, self.data, self.trains = place, tensor, tensor.data, tensor.requires_grad
         self.copy: Tensor | None = None
         if not isinstance(tensor, nn.Parameter) and tensor.numel() <= SMALL:
             self.keep_contents()
@@ -114,11 +120,11 @@ class _Record:
         self._generators: list[tuple[str, torch.Generator, Tensor]] = []
         self.tensors: list[_SavedTensor] = []
         with _torch.no_function_modes():
-            for name, table, key in walk.places:
-                if isinstance(value := look_up(table, key), torch.Generator):
-                    self._generators.append((name, value, value.get_state()))
+            for place in walk.places:
+                if isinstance(value := place.value, torch.Generator):
+                    self._generators.append((place.name, value, value.get_state()))
                 elif isinstance(value, Tensor) and memory_of(value) is not None:
-                    self.tensors.append(_SavedTensor(name, value))
+                    self.tensors.append(_SavedTensor(place, value))
 
     def restore(self) -> None:
         for table, before in self._tables:
@@ -133,9 +139,9 @@ class _Record:
     def changes(self) -> Iterator[tuple[str, Any]]:
         for saved in self.tensors:
             if saved.has_changed():
-                yield saved.name, saved.tensor
+                yield saved.place.name, saved.tensor
             if saved.tensor.requires_grad != saved.trains:
-                yield f"{saved.name}.requires_grad", saved.tensor.requires_grad
+                yield f"{saved.place.name}.requires_grad", saved.tensor.requires_grad
         for name, generator, state in self._generators:
             if not torch.equal(now := generator.get_state(), state):
                 yield name, now

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
-from types import (
-    BuiltinFunctionType,
-    CellType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,44 +18,34 @@ from torch.utils.data import DataLoader
 from pipehelper import _torch
 from pipehelper.batch.tree import SCALARS
 from pipehelper.placement.discover.layers import qualify
+from pipehelper.runtime.state.tables import Slots, contents, look_up, slots_of
 
 MOST_ITEMS = 1000  # a larger container, such as a vocabulary, is not entered
 _MOST_OBJECTS = 4  # on the way down from a module: a registry, its hook, that one's manager, and its state
 _MOST_LEVELS = 9  # of objects and containers together
-_PLAIN = (bool, int, float, str, tuple)
 _CONTAINERS = (dict, list, set, deque)
-_CLOSED_TYPES = (type, ModuleType, FunctionType, BuiltinFunctionType, nn.Module)
-_CLOSED_TYPES += (torch.optim.Optimizer, DataLoader)  # type: ignore[assignment]
+_CLOSED_TYPES: tuple[type, ...] = (type, ModuleType, FunctionType, BuiltinFunctionType, nn.Module)
+_CLOSED_TYPES += (torch.optim.Optimizer, DataLoader)
 # Their objects are made for several threads to use, or are our own.
 _CLOSED_PACKAGES = {"threading", "_thread", "queue", "_queue", "logging", "multiprocessing", "concurrent"}
 _CLOSED_PACKAGES |= {"asyncio", "_io", "weakref", "_weakrefset", "enum", "pathlib", "unittest", "pipehelper"}
 
-ABSENT: Any = object()
 
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    """One attribute of one object. It is known by its name, and keeps no module alive.
 
-class Slots(MutableMapping[str, Any]):
-    """The slots of an object, or the contents of a closure's cell, as if they were a `__dict__`."""
+    Attributes:
+        name: The way to it from the model.
+        key: Its own name.
+        owner: Returns the object, or None if that was a module and has been freed.
+        module: The name of the module that is the owner, or below which that was found.
+    """
 
-    def __init__(self, owner: Any) -> None:
-        self._owner, self._members = owner, _slots_of(type(owner))
-
-    def __getitem__(self, key: str) -> Any:
-        try:
-            return self._members[key].__get__(self._owner)
-        except (AttributeError, ValueError):  # an empty slot, or an empty cell
-            raise KeyError(key) from None
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self._members[key].__set__(self._owner, value)
-
-    def __delitem__(self, key: str) -> None:
-        self._members[key].__delete__(self._owner)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([key for key in self._members if key in self])
-
-    def __len__(self) -> int:
-        return sum(key in self for key in self._members)
+    name: str
+    key: str = field(compare=False)
+    owner: Callable[[], Any] = field(compare=False)
+    module: str = field(compare=False)
 
 
 class Table(NamedTuple):
@@ -69,20 +54,41 @@ class Table(NamedTuple):
     Attributes:
         name: The way to it from the model.
         live: A dict, list, set, deque or `Slots`.
-        owner: The object whose attributes it holds, or None if it holds items.
+        module: The name of the module below which it was found.
+        owner: Returns the object whose attributes it holds. A container of items has none.
+        via: For such a container, the last attribute on the way to it.
     """
 
     name: str
     live: Any
-    owner: Any = None
+    module: str = ""
+    owner: Callable[[], Any] | None = None
+    via: Attribute | None = None
+
+    def attribute(self, key: Any) -> Attribute | None:
+        """The attribute that code has to read to get at the value under `key`."""
+        if self.owner is None or not isinstance(key, str):
+            return self.via
+        return Attribute(qualify(self.name, key), key, self.owner, self.module)
 
 
 class Place(NamedTuple):
-    """Where a tensor or a generator is kept."""
+    """Where a value is kept. For a sequence, `table.live` is a copy, by position."""
 
-    name: str
-    table: Any
+    table: Table
     key: Any
+
+    @property
+    def name(self) -> str:
+        return qualify(self.table.name, self.key)
+
+    @property
+    def attribute(self) -> Attribute | None:
+        return self.table.attribute(self.key)
+
+    @property
+    def value(self) -> Any:
+        return look_up(self.table.live, self.key)
 
 
 class Walk:
@@ -91,36 +97,39 @@ class Walk:
     Attributes:
         tables: All that was found of those.
         places: Those of the tensors, parameters included, and of the generators.
+        bypassed: The attributes that lead to a container which can also be reached another way.
     """
 
     def __init__(self) -> None:
         self.tables: list[Table] = []
         self.places: list[Place] = []
-        self._seen: dict[int, Any] = {}
-        self._queue: deque[tuple[Place, int, int]] = deque()
+        self.bypassed: set[Attribute | None] = set()
+        self._seen: dict[int, tuple[Any, Place]] = {}
+        self._queue: deque[tuple[Any, Place, int, int]] = deque()
 
     def add_modules(self, modules: Iterable[tuple[str, nn.Module]]) -> Walk:
         for name, module in modules:
             if _torch.is_scripted(module):  # its attributes are not in Python
                 continue
-            attributes = vars(module)
             (parameters, children), buffers, hooks = _torch.registries(module)
-            self.tables += [Table(name, each, module) for each in (attributes, parameters, children, buffers)]
-            self.tables += [Table(qualify(name, "hooks"), table) for table in hooks]
-            self._enqueue(name, attributes, _MOST_OBJECTS, _MOST_LEVELS, skipped=built_in())
-            for table in (parameters, buffers):
-                self._enqueue(name, table, _MOST_OBJECTS, _MOST_LEVELS)
-            functions = [hook for table in hooks for hook in table.values()]
-            self._enqueue(qualify(name, "hooks"), functions, _MOST_OBJECTS, _MOST_LEVELS)
+            for live in (vars(module), parameters, buffers):
+                self.tables.append(table := Table(name, live, name, weakref.ref(module)))
+                self._enqueue(table, _MOST_OBJECTS, _MOST_LEVELS, skipped=built_in())
+            self.tables.append(Table(name, children, name))
+            self.tables += [Table(qualify(name, "hooks"), live, name) for live in hooks]
+            if functions := [hook for live in hooks for hook in live.values()]:
+                self._enqueue(Table(qualify(name, "hooks"), functions, name), _MOST_OBJECTS, _MOST_LEVELS)
         return self._finish()
 
     def add_shallowly(self, values: Iterable[Any]) -> Walk:
         """The values' own attributes and their plain containers, but no object that those refer to."""
         for value in values:
             if isinstance(value, nn.Module):
-                self._add_table(Table("", vars(value), value), 0, _MOST_LEVELS)
+                self._add_table(Table("", vars(value)), 0, _MOST_LEVELS)
             else:
-                self._visit(Place("", {0: value}, 0), int(not isinstance(value, (*_CONTAINERS, tuple))))
+                self._enqueue(
+                    Table("", [value]), int(not isinstance(value, (*_CONTAINERS, tuple))), _MOST_LEVELS
+                )
         return self._finish()
 
     def _finish(self) -> Walk:
@@ -128,85 +137,50 @@ class Walk:
             self._visit(*self._queue.popleft())
         return self
 
-    def _enqueue(self, name: str, live: Any, objects: int, levels: int, skipped: Any = ()) -> None:
-        is_keyed = isinstance(live, dict | Slots)
-        entries = contents(live) if is_keyed else dict(enumerate(contents(live)))
-        for key, value in entries.items():
+    def _enqueue(self, table: Table, objects: int, levels: int, skipped: Container[Any] = ()) -> None:
+        if not isinstance(table.live, dict | Slots):
+            table = table._replace(live=dict(enumerate(contents(table.live))))
+        for key, value in contents(table.live).items():
             if type(value) not in SCALARS and key not in skipped:
-                place = Place(qualify(name, key), live if is_keyed else entries, key)
-                self._queue.append((place, objects, levels))
+                self._queue.append((value, Place(table, key), objects, levels))
 
-    def _visit(self, place: Place, objects: int, levels: int = _MOST_LEVELS) -> None:
-        name, value = place.name, look_up(place.table, place.key)
-        kind = type(value)
-        if issubclass(kind, Tensor | torch.Generator):
+    def _visit(self, value: Any, place: Place, objects: int, levels: int) -> None:
+        if issubclass(kind := type(value), Tensor | torch.Generator):
             self.places.append(place)
             # A quantised weight keeps its scales as attributes, and its layer moves them on first use.
             if kind in (Tensor, nn.Parameter, torch.Generator):
                 return
-        if not levels or id(value) in self._seen or _is_closed(kind):
+        if not levels or is_closed(kind):
             return
-        self._seen[id(value)] = value
+        if id(value) in self._seen:
+            if issubclass(kind, (*_CONTAINERS, tuple)):
+                self.bypassed.add(self._seen[id(value)][1].attribute)
+            return
+        self._seen[id(value)] = value, place
+        table = Table(place.name, value, place.table.module, via=place.attribute)
         if issubclass(kind, _CONTAINERS):
-            self._add_table(Table(name, value), objects, levels - 1)
-        elif issubclass(kind, tuple) and len(value) <= MOST_ITEMS:
-            self._enqueue(name, value, objects, levels - 1)
-        elif not objects:
-            return
-        elif kind is MethodType:
-            self._visit(Place(name, {0: value.__self__}, 0), objects, levels)
-        elif issubclass(kind, partial):
-            self._visit(Place(name, {0: value.func}, 0), objects, levels)
-            self._enqueue(name, value.args, objects, levels - 1)
-            self._enqueue(name, value.keywords, objects, levels - 1)
-        else:
+            self._add_table(table, objects, levels - 1)
+        elif issubclass(kind, tuple):
+            if len(value) <= MOST_ITEMS:
+                self._enqueue(table, objects, levels - 1)
+        elif objects and kind is MethodType:
+            self._visit(value.__self__, place, objects, levels)
+        elif objects and issubclass(kind, partial):
+            self._visit(value.func, place, objects, levels)
+            for arguments in (value.args, value.keywords):  # the function gets them without any attribute
+                self._enqueue(table._replace(live=arguments, via=None), objects, levels - 1)
+        elif objects:
+            table = table._replace(owner=None if issubclass(kind, Tensor) else lambda: value, via=None)
             with suppress(AttributeError):
-                self._add_table(
-                    Table(name, object.__getattribute__(value, "__dict__"), value), objects - 1, levels - 1
-                )
-            if _slots_of(kind):
-                self._add_table(Table(name, Slots(value), value), objects - 1, levels - 1)
+                attributes = object.__getattribute__(value, "__dict__")
+                self._add_table(table._replace(live=attributes), objects - 1, levels - 1)
+            if slots_of(kind):
+                self._add_table(table._replace(live=Slots(value)), objects - 1, levels - 1)
 
     def _add_table(self, table: Table, objects: int, levels: int) -> None:
         self.tables.append(table)
         if len(table.live) <= MOST_ITEMS:
-            self._enqueue(table.name, table.live, objects, levels)
-
-
-def contents(live: Any) -> Any:
-    """A plain dict or list of what a table holds. It is made at once, as another thread may be writing."""
-    if isinstance(live, dict):
-        return live.copy() if type(live) is dict else dict(list(_base_of(live).items(live)))
-    return dict(live) if isinstance(live, Slots) else list(live)
-
-
-def look_up(table: Any, key: Any) -> Any:
-    """It runs no code of a dict's subclass, which might count the look or make a default."""
-    return dict.get(table, key, ABSENT) if isinstance(table, dict) else table.get(key, ABSENT)
-
-
-def are_equal(old: Any, new: Any) -> bool:
-    """Whether two values are the same object, or plain and equal."""
-    if old is new:
-        return True
-    if type(old) is not type(new) or not isinstance(old, _PLAIN):
-        return False
-    return len(old) == len(new) and all(map(are_equal, old, new)) if isinstance(old, tuple) else old == new
-
-
-def refill(live: Any, values: Any) -> None:
-    """Make a table hold `values` again, which came from `contents`."""
-    if not isinstance(live, dict | Slots):
-        live.clear()
-        (live.update if isinstance(live, set) else live.extend)(values)
-        return
-    base: Any = _base_of(live)
-    for key in contents(live).keys() - values.keys():
-        base.__delitem__(live, key)
-    if list(live) != list(values)[: len(live)]:  # the order matters, as that of hooks does
-        base.clear(live)
-    for key, value in values.items():
-        base.__setitem__(live, key, value)
+            self._enqueue(table, objects, levels)
 
 
 @cache
@@ -215,21 +189,7 @@ def built_in() -> frozenset[str]:
     return frozenset(vars(nn.Module()))
 
 
-def _base_of(live: Any) -> Any:
-    """The class whose methods reach a mapping's items. A subclass may refuse writes, or act on them."""
-    return next(kind for kind in type(live).__mro__ if kind is Slots or kind.__module__ in _OF_MAPPINGS)
-
-
-_OF_MAPPINGS = ("builtins", "collections")
-
-
-def _is_closed(kind: type) -> bool:
+def is_closed(kind: type) -> bool:
+    """Whether objects of this type are never entered."""
     packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
     return issubclass(kind, _CLOSED_TYPES) or not _CLOSED_PACKAGES.isdisjoint(packages)
-
-
-def _slots_of(kind: type) -> dict[str, Any]:
-    if kind is CellType:
-        return {"cell_contents": vars(CellType)["cell_contents"]}
-    declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return {key: x for space in declared for key, x in space.items() if type(x) is MemberDescriptorType}
