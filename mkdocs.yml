@@ -6,6 +6,7 @@ theme:
 nav:
   - index.md
   - training.md
+  - state.md
   - batches.md
   - placement.md
   - resume.md

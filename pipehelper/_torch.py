@@ -461,6 +461,19 @@ def holders_of(tensor: Tensor) -> int:
     return tensor._use_count()  # type: ignore[attr-defined]
 
 
+def attributes_in_compiled_code() -> set[str]:
+    """The names in the guards of all that has been compiled. Such code reads them past any descriptor."""
+    import re
+    import sys
+
+    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+        return set()
+    codes = filter(None, (reference() for reference in list(dynamo.convert_frame.input_codes.seen)))
+    entries = (entry for code in codes for entry in dynamo.eval_frame._debug_get_cache_entry_list(code))
+    guards = (part for entry in entries for part in getattr(entry.guard_manager, "code_parts", ()))
+    return {name for guard in guards for name in re.findall(r"(?:\.|__dict__\[')(?!__dict__)(\w+)", guard)}
+
+
 class Switch(NamedTuple):
     """A setting that all threads share."""
 

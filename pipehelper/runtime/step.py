@@ -92,8 +92,7 @@ class Step:
         """Run `chunk`'s forward pass alone, and learn from it."""
         self._probe = chunk
         self.learner.before_probe()
-        with self.learner.rolling_back_if_carried():
-            self._run_alone(chunk)
+        self.learner.giving_up_if_carried(partial(self._run_alone, chunk))
         assert chunk.report is not None
         self.learner.after_probe(chunk.report, chunk.observations, chunk.rows)
         if (name := self.engine.instrumentation.moved_layer()) is not None:
@@ -133,6 +132,9 @@ class Step:
             homes = engine.installation.homes(only_shared=not self.facts.reentrant) if backward else {}
             with accumulated_by_worker(homes), self.learner.watching() if forward else nullcontext():
                 self._execute(run, jobs | last_jobs, over)
+        except Exception:
+            self.learner.after_failure()
+            raise
         finally:
             self._config.parameters.clear()
             self.gradients.flush_to_grad()
@@ -193,8 +195,7 @@ class Step:
         if (study := learner.study) is None or not study.needs_second_chunk(backward=seeds is not None):
             return seeds
         # Only a second chunk shows whether the rows that the probe left are read, and no gradient exists yet.
-        with learner.rolling_back_if_carried():
-            self._run_alone(ordered[1])
+        learner.giving_up_if_carried(partial(self._run_alone, ordered[1]))
         if seeds is None:
             return None
         return partial(seeds_after, study.back_to_probe(), ordered[1], seeds)

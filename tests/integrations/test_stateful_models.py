@@ -86,7 +86,8 @@ def test_int8_layers_with_outliers_overlap(recompute):
 @torch.no_grad()
 def test_a_diffusers_cache_runs_uncut(devices, cache):
     diffusers = pytest.importorskip("diffusers")
-    every_other = {"spatial_attention_block_skip_range": 2, "current_timestep_callback": lambda: 500}
+    times = [990, 900, 500, 400, 300]
+    every_other = {"spatial_attention_block_skip_range": 2, "current_timestep_callback": lambda: times[0]}
 
     def build():
         torch.manual_seed(0)
@@ -113,7 +114,7 @@ def test_a_diffusers_cache_runs_uncut(devices, cache):
     pipe = pipeline(model, devices[:2])
     places = {"img_ids": torch.zeros(16, 3), "txt_ids": torch.zeros(6, 3)}
     with warns_once("run uncut"):
-        for _ in range(4):
+        while times:
             rows = {
                 "hidden_states": torch.randn(4, 16, 4),
                 "encoder_hidden_states": torch.randn(4, 6, 32),
@@ -123,3 +124,4 @@ def test_a_diffusers_cache_runs_uncut(devices, cache):
             with model.cache_context("cond"), reference.cache_context("cond"):
                 found = pipe(**rows, **{name: Whole(x) for name, x in places.items()})
                 assert_close(found.sample, reference(**rows, **places).sample)
+            del times[0]

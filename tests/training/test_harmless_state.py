@@ -253,7 +253,7 @@ def test_a_chunk_that_inherits_the_wrong_value_is_reported(devices):
     assert_steps_like_a_loop(pipe, reference)
     forgets.append(True)
     with warns_once("changes gain.*this step may be wrong"):
-        pipe.forward_backward(pairs(), squared_error)
+        pipe.forward_backward(pairs(12), squared_error)
     reference.gain = model.gain
     assert_steps_like_a_loop(pipe, reference)
 
@@ -297,11 +297,10 @@ def test_finished_chunks_do_not_keep_their_values():
 
 
 def test_a_compiled_function_that_reads_the_attribute():
-    fetch = torch.compile(lambda model: model.skip * 2, backend="eager")
-    model = keeping(lambda m, x: setattr(m, "skip", x.detach()), fetch)
+    fetch = torch.compile(lambda model: model.compiled_skip * 2, backend="aot_eager")
+    model = keeping(lambda m, x: setattr(m, "compiled_skip", x.detach()), fetch)
     reference = copy.deepcopy(model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warns_once("compiled_skip.*one at a time"):
         assert_steps_like_a_loop(pipeline(model, ["cpu", "cpu"], schedule="gpipe"), reference)
     torch.compiler.reset()
 

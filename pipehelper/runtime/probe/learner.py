@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -87,8 +87,7 @@ class Learner:
     def after_probe(self, report: ProbeReport, seen: Observations, rows: int) -> None:
         cache, study, layers, stages = self._cache, self.study, self._subject.layers, len(self._plan.stages)
         assert study is not None
-        with self.rolling_back_if_carried():
-            study.after_probe(seen, rows)
+        self.giving_up_if_carried(partial(study.after_probe, seen, rows))
         self._has_probed, self._snapshot, self._flipped = True, study.snapshot, study.flipped
         is_known_to_share = self._kind in cache.carrying or self._key in cache.distrusted
         facts = replace(
@@ -124,32 +123,31 @@ class Learner:
         try:
             with nullcontext() if watch is None else watch.installed():
                 yield
-        except Exception:
-            if self.study is None and watch is not None and (names := watch.carrying()):
-                self._note_carried(names, too_late=True)  # so that another try works
-            raise
         finally:
             if settings is not None:
                 self._flipped += [n for n in switches.restore(settings) if not self._is_declared(n)]
 
-    @contextmanager
-    def rolling_back_if_carried(self) -> Iterator[None]:
-        """Around work of a study that has added no gradient. It raises `CarriedState` if there is such."""
+    def giving_up_if_carried(self, work: Callable[[], None]) -> None:
+        """Do some of a study's work, before any gradient. It may undo the step and raise `CarriedState`."""
         study = self.study
         assert study is not None
         # Replicas have agreed on the step's weight once the probe is over, and would not do so again.
         may_give_up = not (self._has_probed and self._has_loss and _is_in_a_group())
         try:
-            yield
+            work()
         except Exception as error:
             if not (may_give_up and (names := study.carrying(error))):
                 raise
         else:
             if not (may_give_up and (names := study.carrying())):
                 return
-        study.roll_back()
         self._note_carried(names, too_late=False)
         raise CarriedState
+
+    def after_failure(self) -> None:
+        """If a run raised because a chunk got another call's rows, have the next try run uncut."""
+        if names := self._carrying():
+            self._note_carried(names, too_late=True)
 
     def conclude(
         self, probe: Observations | None, others: Sequence[Observations], missed_draws: bool
@@ -165,10 +163,11 @@ class Learner:
             facts, shared, is_settled = self._judged(study, facts, others)
         elif is_cut and not facts.stateful:
             shared = self._late_changes(chunks, facts)
-        carrying = [] if watch is None else watch.carrying() if study is None else study.carrying()
+        carrying = self._carrying()
         partial_results = [] if watch is None else watch.settle()
-
-        if study is None and (shared or (overlapped and self._flipped)):
+        if carrying:
+            self._note_carried(carrying, too_late=True)
+        elif study is None and (shared or (overlapped and self._flipped)):
             self._cache.distrusted.add(self._key)  # and the next step studies it, as it may carry rows
             self._cache.forget(self._key)
         elif shared or self._flipped or facts.stateful:
@@ -184,11 +183,7 @@ class Learner:
         )
         self.study, self._snapshot, self._subject = None, None, self._subject._replace(layers=())
 
-        if carrying:
-            if study is not None:
-                study.roll_back()  # the uncut batch could not use what one chunk has left
-            self._note_carried(carrying, too_late=True)
-        elif is_cut and not traits(self._plan.schedule).is_serial:
+        if is_cut and not carrying and not traits(self._plan.schedule).is_serial:
             self._warn_of_lost_overlap(shared, overlapped)
         if partial_results and not self._has_loss:
             warnings.left_by_one_chunk(partial_results)
@@ -253,7 +248,14 @@ class Learner:
         if self._miss is not None and self._miss.is_chronic:
             warnings.probes_every_step([change.name for change in self._miss.changes])
 
+    def _carrying(self) -> list[str]:
+        if self.study is not None:
+            return self.study.carrying()
+        return [] if self._watch is None else self._watch.carrying()
+
     def _note_carried(self, names: Sequence[str], too_late: bool) -> None:
+        if self.study is not None:
+            self.study.roll_back()  # the uncut batch could not use what one chunk has left
         self._cache.carrying.add(self._kind)
         self._cache.forget(self._key)
         self._warnings.carried(names, too_late)

@@ -34,12 +34,10 @@ class LookBetweenTurns(LayerHook):
 
     def __init__(self, snapshot: Snapshot, observations: Observations) -> None:
         self._snapshot, self._changed = snapshot, observations.changed
+        self._stage: int | None = None
 
     def before_layer(self, call: LayerCall) -> None:
-        cursor = call.context.cursor
-        if (
-            cursor is not None
-            and call.stage not in (None, cursor.stage)
-            and (found := self._snapshot.glance())
-        ):
-            self._changed.update(dict.fromkeys(found))
+        if call.stage != self._stage and call.stage is not None:  # which holds for the first layer too
+            self._stage = call.stage
+            if found := self._snapshot.glance():
+                self._changed.update(dict.fromkeys(found))

@@ -43,7 +43,9 @@ class Operands:
 
     Attributes:
         uses: By block of memory.
-        used: The ids of those tensors that were operands themselves.
+        ids: Those of the tensors.
+        used: The ids of those that were operands themselves.
+        measured: The ids of those whose shape was asked for.
         settings: The different states that PyTorch's switches were seen in.
     """
 
@@ -54,8 +56,9 @@ class Operands:
             self.uses[memory_of(tensor)].places.append(place)
         self.uses = {memory: use for memory, use in self.uses.items() if memory is not None}
         self.used: set[int] = set()
+        self.measured: set[int] = set()
         self.settings: list[switches.Settings] = []
-        self._ids = {id(tensor) for _, tensor in self.held}
+        self.ids = {id(tensor) for _, tensor in self.held}
         self._from_batch: set[int | None] = set()
 
     def comes_from_batch(self, tensor: Tensor) -> bool:
@@ -70,7 +73,7 @@ class Operands:
         for tensor in operands:
             if (use := self.uses.get(memory_of(tensor))) is not None:
                 use.visits.add(visit)
-                self.used |= {id(tensor)} & self._ids
+                self.used |= {id(tensor)} & self.ids
 
     def note_saved(self, operands: Iterable[Tensor]) -> None:
         for use in filter(None, map(self.uses.get, map(memory_of, operands))):
@@ -109,7 +112,10 @@ class WatchOperands(LayerHook):
 
     def before_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         record, context = self._record, thread.context
-        if record is None or context is None or context.cursor is None or _is_a_look(function):
+        if record is None or context is None or context.cursor is None:
+            return
+        if _is_a_look(function):
+            record.measured |= set(map(id, args[:1])) & record.ids
             return
         with _torch.no_function_modes():
             if self._guard is not None:

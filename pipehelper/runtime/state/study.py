@@ -22,7 +22,7 @@ from pipehelper.runtime.state.descriptors import can_watch
 from pipehelper.runtime.state.looks import LookBeforeLayers
 from pipehelper.runtime.state.operands import Operands, WatchOperands
 from pipehelper.runtime.state.saved import SavedState
-from pipehelper.runtime.state.snapshot import Change, Snapshot
+from pipehelper.runtime.state.snapshot import Change, How, Snapshot
 from pipehelper.runtime.state.subject import Subject, is_declared
 from pipehelper.runtime.state.variables import LookAtVariables, shared_with_hooks
 from pipehelper.runtime.state.verdict import Verdict, judge
@@ -75,7 +75,7 @@ class Study:
         owners = {change.name.rpartition(".")[0] for change in seen.changed}
         self._stale = [
             place.name
-            for place in self._whole_batches()
+            for place in self._whole_batches(operands.used)
             if place.name.rpartition(".")[0] in owners and not _is_buffer(place)
         ]
         self._look_again()
@@ -90,12 +90,14 @@ class Study:
         """For the step's chunks, the probe first. `suspects` names more attributes to watch."""
         changed = dict.fromkeys(change.attribute for change in self._by_probe)
         changed |= dict.fromkeys(place.attribute for place, _ in self._rows)
-        # Assigning a buffer looks like a read, so only its use as an operand counts.
+        # Assigning a buffer or an item looks like a read, so there only a use as an operand counts.
         carrying = {p.attribute for p, x in self._rows if x.is_floating_point() and not _is_buffer(p)}
+        carrying -= {change.attribute for change in self._by_probe if change.how is How.ITEMS}
+        compiled = _torch.attributes_in_compiled_code() if changed or suspects else ()
         rules = {
             each: Rule(self._homes.get(each.module), is_joined=True, carries_rows=each in carrying)
             for each in (*changed, *self.snapshot.find(suspects))
-            if each is not None and self.can_watch(each)
+            if each is not None and self.can_watch(each) and each.key not in compiled
         }
         self._watch, self._chunks = Watch(rules, chunks, runs_alone=True), len(chunks)
         for attribute, history in self._watch.histories.items():
@@ -123,7 +125,9 @@ class Study:
         names = self._stale + ([] if self._watch is None else self._watch.carrying())
         names += [place.name for place, tensor in self._rows if id(tensor) in self._operands.used]
         if _is_about_shapes(error):
-            names += [place.name for place in self._whole_batches()]
+            names += [
+                place.name for place in self._whole_batches(self._operands.used | self._operands.measured)
+            ]
         return list(dict.fromkeys(names)) if self._subject.is_cut else []
 
     def roll_back(self) -> None:
@@ -158,13 +162,13 @@ class Study:
                 n for n in dict.fromkeys(names) if n not in self.flipped and not self._is_declared(n)
             ]
 
-    def _whole_batches(self) -> list[Place]:
+    def _whole_batches(self, used: Collection[int]) -> list[Place]:
         """Where a chunk found, and used, something with the rows of the uncut batch."""
         rows, operands = sum(self._subject.rows), self._operands
         return [
             place
             for place, x in operands.held
-            if id(x) in operands.used
+            if id(x) in used
             and x.is_floating_point()
             and holds_rows(x, rows)
             and rows in x.shape[:2]

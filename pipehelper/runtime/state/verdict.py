@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pipehelper.runtime.state.carried import holds_rows
@@ -84,7 +85,9 @@ def _private_rule(history: History, is_rewound: bool, operands: Operands) -> Rul
     if not (is_in_time or is_put_back):
         return None
     is_total = bool(reads) and id(history.start.value) in operands.used  # each chunk adds to the last one's
-    results = [] if is_put_back or is_total else list(filter(operands.comes_from_batch, _tensors_in(history)))
+    left = [] if is_put_back or is_total else _tensors_in(history)
+    # Positions and lengths often pass through Python's numbers, which hides that they come from the batch.
+    results = [x for x in left if operands.comes_from_batch(x) or x.dtype is torch.long]
     return replace(
         history.rule,
         is_put_back=is_put_back,

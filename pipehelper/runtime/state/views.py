@@ -129,7 +129,8 @@ class View:
             history.is_spoilt = True
         if (write := self.own) is None:
             self.inherited.setdefault(write := self._inheritance(), visit)
-            self.took_rows |= history.rule.carries_rows and isinstance(write.value, Tensor | tuple)
+            is_filled = isinstance(write.value, Tensor | tuple | list) and not history.is_spoilt
+            self.took_rows |= history.rule.carries_rows and is_filled
         return write.value if history.rule.is_private and not history.runs_alone else real
 
     def peek(self, real: Any) -> Any:
