@@ -301,6 +301,7 @@ def test_a_compiled_function_that_reads_the_attribute():
     model = keeping(lambda m, x: setattr(m, "compiled_skip", x.detach()), fetch)
     reference = copy.deepcopy(model)
     with warns_once("compiled_skip.*one at a time"):
+        warnings.filterwarnings("ignore", "Dynamo")
         assert_steps_like_a_loop(pipeline(model, ["cpu", "cpu"], schedule="gpipe"), reference)
     torch.compiler.reset()
 

@@ -229,7 +229,8 @@ class Snapshot:
         return change._replace(attribute=None) if is_bypassed else change
 
     def _read_tensors(self) -> list[tuple[int, int | None, bool]]:
-        found = [look_up() for look_up in self._look_ups]
+        if not (found := [look_up() for look_up in self._look_ups]):
+            return []  # and `_torch` may be gone, if the model is freed as the interpreter exits
         with _torch.no_function_modes():
             try:
                 return [(id(x), _torch.writes(x), x.requires_grad) for x in found]

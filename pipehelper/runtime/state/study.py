@@ -7,7 +7,7 @@ the other chunks of the step follow one by one, and show what keeps changing and
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -93,11 +93,10 @@ class Study:
         # Assigning a buffer or an item looks like a read, so there only a use as an operand counts.
         carrying = {p.attribute for p, x in self._rows if x.is_floating_point() and not _is_buffer(p)}
         carrying -= {change.attribute for change in self._by_probe if change.how is How.ITEMS}
-        compiled = _torch.attributes_in_compiled_code() if changed or suspects else ()
         rules = {
             each: Rule(self._homes.get(each.module), is_joined=True, carries_rows=each in carrying)
             for each in (*changed, *self.snapshot.find(suspects))
-            if each is not None and self.can_watch(each) and each.key not in compiled
+            if each is not None and self.can_watch(each)
         }
         self._watch, self._chunks = Watch(rules, chunks, runs_alone=True), len(chunks)
         for attribute, history in self._watch.histories.items():
@@ -107,7 +106,13 @@ class Study:
         return self._watch
 
     def can_watch(self, attribute: Attribute | None) -> bool:
-        return attribute is not None and not self._subject.is_compiled and can_watch(attribute)
+        if attribute is None or self._subject.is_compiled or not can_watch(attribute):
+            return False
+        return attribute.key not in self._in_compiled_code
+
+    @cached_property
+    def _in_compiled_code(self) -> set[str]:
+        return _torch.attributes_in_compiled_code()
 
     def needs_second_chunk(self, backward: bool) -> bool:
         """Whether the next chunk's forward pass should run alone too, before any backward pass."""
