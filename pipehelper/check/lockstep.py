@@ -12,9 +12,7 @@ from pipehelper.schedules.schedule import B, F, Schedule, Turn
 class LockstepScheduler(Scheduler):
     """All chunks finish a stage before any begins the next. As one worker has every turn, none can race."""
 
-    def training(
-        self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any], *_: Any
-    ) -> Schedule:
+    def training(self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]) -> Schedule:
         return _lockstep(len(placement), len(batches), forward=True, backward=True)
 
     def one_way(self, placement: tuple[int, ...], chunks: int, forward: bool) -> Schedule:

@@ -27,13 +27,14 @@ class Digest:
 
     shape: torch.Size
     values: Tensor
+    is_floating: bool
 
     @classmethod
     def of(cls, tensor: Tensor) -> Digest:
         tensor = tensor.detach().to_padded_tensor(0) if tensor.is_nested else tensor.detach().to_dense()
         if tensor.is_floating_point() and tensor.dim():
             tensor = torch.where(tensor.abs() < min(_HUGE, torch.finfo(tensor.dtype).max), tensor, 0)
-        return cls(tensor.shape, folded(tensor))
+        return cls(tensor.shape, folded(tensor), tensor.is_floating_point())
 
 
 @dataclass(frozen=True)

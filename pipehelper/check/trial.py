@@ -11,14 +11,15 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.batch import snapshot, tensors
+from pipehelper.batch.containers import attributes
 from pipehelper.calls import whole
 from pipehelper.check.bounds import CheckBounds
 from pipehelper.check.noise import Noise, PythonGenerators, Record, Replay, Rows
-from pipehelper.check.outcome import Outcome, difference, digests, folded, tolerance_for
+from pipehelper.check.outcome import Digest, Outcome, difference, digests, folded, tolerance_for
 from pipehelper.check.plain import WatchCopies, run_plainly, run_without_copies
 from pipehelper.runtime.context import ChunkContext
 from pipehelper.runtime.engine import Engine
@@ -27,6 +28,7 @@ from pipehelper.runtime.memory.accumulators import accumulators_pinned
 from pipehelper.runtime.probe.cache import FactsCache
 from pipehelper.runtime.probe.warn_once import WarnOnce
 from pipehelper.runtime.state.saved import SavedState
+from pipehelper.runtime.state.subject import is_declared
 from pipehelper.runtime.timing.scheduler import Scheduler
 
 Function = Callable[[Any], Any]
@@ -60,15 +62,16 @@ class Trial:
     """
 
     def __init__(
-        self, engine: Engine, scheduler: Scheduler, others: Iterable[Any], exact: bool = False
+        self, engine: Engine, scheduler: Scheduler, others: Sequence[Any], exact: bool = False
     ) -> None:
         self.engine = copy.copy(engine)
         self.engine.facts, self.engine.scheduler = FactsCache(), scheduler
         self.engine.warnings = _Muted(engine.model)
-        self.silenced: set[torch.nn.Module] = set()
+        self.silenced: set[nn.Module] = set()
         self.has_outer_graph = False
         self.hooked = {each for each in engine.model.parameters() if _torch.has_accumulation_hooks(each)}
         self._exact, self._saved = exact, SavedState(engine.model, others)
+        self._other_models = list(map(SavedState, _modules_among(others, engine.model)))
         self._generators = States(engine.instrumentation.generators), PythonGenerators()
         self._gradients: dict[Tensor, Tensor | None] = {}  # of the leaves outside the trial
         self._dtypes: set[torch.dtype] = set()
@@ -142,10 +145,17 @@ class Trial:
         return result
 
     def difference(self, found: Outcome, reference: Reference, is_call: bool) -> str | None:
-        """The name of something in which a run differs from the reference."""
+        """The name of something in which a run differs from the reference.
+
+        What a run leaves on the model counts too, since a later call may read it. An attribute that every
+        call overwrites does not, unless it is a result that the caller of `pipe(...)` may yet collect.
+        """
+        scratch, declared = self.engine.facts.scratch(), self.engine.harmless_state
 
         def matters(name: str) -> bool:
-            return True
+            left = reference.outcome.state.get(name, {}).values()
+            is_result = is_call and any(isinstance(each, Digest) and each.is_floating for each in left)
+            return not is_declared(name, declared) and (is_result or name not in scratch)
 
         return difference(found, reference.outcome, reference.tolerance, matters)
 
@@ -198,7 +208,8 @@ class Trial:
         return found
 
     def _reset(self) -> None:
-        self._saved.restore()
+        for saved in (*self._other_models, self._saved):
+            saved.restore()
         for each in self._generators:
             each.restore()
         for leaf in self._gradients:
@@ -223,6 +234,12 @@ def copy_of(batch: Any) -> Any:
         return copies[id(tensor)]
 
     return snapshot(batch, clone)
+
+
+def _modules_among(others: Sequence[Any], model: nn.Module) -> set[nn.Module]:
+    """Those outside `model`, such as a teacher, that are among `others` or their attributes."""
+    found = [*others, *(value for other in others for value in attributes(other).values())]
+    return {each for each in found if isinstance(each, nn.Module)}.difference(model.modules())
 
 
 def _seed_for(root: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from pipehelper import _torch, schedules
+from pipehelper import _torch
 from pipehelper.batch import Cut
 from pipehelper.batch.shapes import varying_dims
 from pipehelper.runtime.chunk import Call, Chunk, Seeds
@@ -209,7 +209,7 @@ class Step:
             # State must see the chunks in a loop's order, and only chunks of unequal size are reordered.
             batches = [(chunks[0] if self.facts.harmless else chunk).batch for chunk in chunks]
             return scheduler.training(self._kind, placement, batches)
-        return (schedules.forward_only if forward else schedules.backward_only)(placement, len(chunks))
+        return scheduler.one_way(placement, len(chunks), forward)
 
     def _configure(
         self,

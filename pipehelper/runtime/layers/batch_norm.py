@@ -50,8 +50,10 @@ class BatchNormForward(Forward):
 def _beneath_other_modes(mode: OwnMode) -> AbstractContextManager[None]:
     """A user's function mode must be shown the real buffers and momentum, so ours comes after it."""
     modes, dispatch_modes = _torch.active_modes()
-    # PyTorch insists that the mode of the default device is the lowest.
-    modes.insert(sum(isinstance(each, _torch.DefaultDeviceMode) for each in modes), mode)
+    # PyTorch insists that the mode of the default device is the lowest. Our others must see no write either.
+    modes = sorted(
+        [*modes, mode], key=lambda x: (type(x) is not _torch.DefaultDeviceMode, not isinstance(x, OwnMode))
+    )
     return _torch.modes_replaced(modes, dispatch_modes)
 
 

@@ -75,10 +75,10 @@ class FactsCache:
         with self._lock:
             self._known.pop(kind, None)
 
-    def forget_all_but_state(self) -> None:
+    def scratch(self) -> set[str]:
+        """The names of the attributes that some kind of call sets without using what it found there."""
         with self._lock:
-            self._known = {kind: known for kind, known in self._known.items() if known.facts.stateful}
-            self._misses = 0
+            return {name for known in self._known.values() for name in known.facts.scratch}
 
     def note_attribute_writes(self) -> None:
         self.writes_attributes = True

@@ -38,6 +38,10 @@ class Scheduler:
         )
         return Schedule(placement, chunks, orders)
 
+    def one_way(self, placement: tuple[int, ...], chunks: int, forward: bool) -> Schedule:
+        """Only the forward passes, or only the backward passes."""
+        return (schedules.forward_only if forward else schedules.backward_only)(placement, chunks)
+
     def training(self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]) -> Schedule:
         """Forward and backward passes together."""
         if not self._is_tuned:
