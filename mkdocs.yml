@@ -6,6 +6,7 @@ theme:
 nav:
   - index.md
   - training.md
+  - check.md
   - state.md
   - batches.md
   - placement.md
