@@ -10,6 +10,7 @@ import torch
 from pipehelper.batch import Cut, first_device, join
 from pipehelper.calls.doubts import warn_of_doubtful_rows
 from pipehelper.calls.kinds import kind_of_call
+from pipehelper.loss.tracing import LossInfo
 from pipehelper.loss.weights import default_weights, has_count, revised_weights, scored_weights, share_count
 from pipehelper.runtime import differentiable
 from pipehelper.runtime.engine import Engine
@@ -52,14 +53,14 @@ def call(engine: Engine, pieces: Cut, function: Callable[..., Any] | None = None
 
 def outputs_of_chunks(
     engine: Engine, pieces: Cut, function: Callable[[int, Any], Any], kind: Hashable
-) -> list[Any]:
-    """`function(index, chunk)` for each chunk, for a caller that knows how to join them."""
+) -> tuple[list[Any], LossInfo]:
+    """`function(index, chunk)` for each chunk, not joined, and what a loss among them was seen to score."""
     step = Step(engine, pieces, lambda index, batch: (function(index, batch), None), kind, has_loss=False)
     with step.closed_on_failure():
         if step.learner.needs_probe:
             step.probe(step.chunks[0])
         step.run(step.chunks)
-        return _take_outputs(step)
+        return _take_outputs(step), step.facts.probe.loss
 
 
 def send_home(engine: Engine, outputs: Any, inputs: Any) -> Any:

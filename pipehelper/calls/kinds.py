@@ -6,6 +6,7 @@ A kind is made of code objects, names and plain values, so it keeps nothing else
 from __future__ import annotations
 
 import enum
+import math
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -30,7 +31,7 @@ from pipehelper.calls.functions import (
     variables_of,
 )
 
-__all__ = ["kind_of_call", "variables_of"]
+__all__ = ["kind_of_call", "magnitude", "variables_of"]
 
 _MOST_DEPTH = 24
 _MOST_CHOICES = 16
@@ -63,7 +64,7 @@ def _structure(pieces: Cut, is_call: bool) -> Hashable:
             other = others.get(path)
             found.append((path, str(leaf) if isinstance(other, str) and other == leaf else str))
         elif isinstance(leaf, numbers.Real):
-            found.append((path, leaf if isinstance(leaf, bool) else ("zero" if leaf == 0 else "number")))
+            found.append((path, leaf if isinstance(leaf, bool) else magnitude(leaf)))
         else:
             found.append((path, _Settings().of(leaf) if isinstance(leaf, _ROUTINES) else _setting(leaf)))
     return tuple(found)
@@ -79,16 +80,21 @@ def _is_data(path: Path, items: Sequence[Any]) -> bool:
 
 
 def _setting(value: Any) -> Hashable:
-    """A switch, a name, a shift or an ignored index. Of other numbers, it only counts whether they are 0."""
+    """A switch, a name, a shift or an ignored index. Of other numbers, only the magnitude counts."""
     if value is None or type(value) in (bool, str, torch.dtype):
         return value
     if isinstance(value, enum.Enum):
         return _name_of(type(value)), value.name
     if isinstance(value, numbers.Real):
-        return "number", value if type(value) is int and value in (-100, -1, 1) else (
-            "zero" if value == 0 else None
-        )
+        return "number", value if type(value) is int and value in (-100, -1, 1) else magnitude(value)
     return (_name_of(value if isinstance(value, (type, BuiltinFunctionType)) else type(value)),)
+
+
+def magnitude(number: Any) -> str:
+    """Whether it is 0, and for a small factor its power of ten, since its term may grow until it matters."""
+    if not number or isinstance(number, numbers.Integral) or not 0 < abs(number) < 1:
+        return "some" if number else "zero"
+    return f"1e{math.floor(math.log10(abs(number)))}"
 
 
 def _name_of(named: Any) -> str:

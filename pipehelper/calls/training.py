@@ -120,12 +120,13 @@ class PreparedStep:
     pieces: Cut
     weight: Callable[[Any], Any] | Weights | None
     inner_calls: Callable[[Engine], Redirect] | None = None
+    on_loss: Callable[[Tensor], None] | None = None  # is shown each chunk's loss
 
     def run(
         self, engine: Engine, compute_loss: ComputeLoss, scaling: Scaling, around: AroundChunk = nullcontext
     ) -> StepRecord:
         if self.inner_calls is None:
-            return run(engine, self.pieces, compute_loss, self.weight, scaling, around)
+            return run(engine, self.pieces, compute_loss, self.weight, scaling, around, self.on_loss)
         assert isinstance(self.weight, Weights)
         batch, cut_call = self.pieces.chunks[0], self.inner_calls(engine)
         result = _run_whole(engine, batch, compute_loss, self.weight.total, scaling, cut_call, around(0))
@@ -139,8 +140,9 @@ def run(
     weight: Callable[[Any], Any] | Weights | None,
     scaling: Scaling,
     around: AroundChunk = nullcontext,
+    on_loss: Callable[[Tensor], None] | None = None,
 ) -> StepRecord:
-    """One step. Given `Weights` are taken to be right."""
+    """One step. `Weights` are those that a check has found."""
     trains, last = torch.is_grad_enabled(), engine.plan.stages[-1].device
     normalizer, replicas, counted = scaling.normalizer, scaling.replicas, has_count(pieces.chunks[0])
     scaling.refuse_count(pieces.chunks[0])
@@ -152,6 +154,8 @@ def run(
             loss, extra = read_loss(compute_loss(engine.model, batch))
         if trains:
             check_differentiable(loss)
+        if on_loss is not None:
+            on_loss(loss)
         return (loss.detach().reshape(()), map_tensors(Tensor.detach, extra, caches=True)), loss
 
     step = Step(engine, pieces, call, kind_of_call(compute_loss, pieces), has_loss=True)
@@ -177,7 +181,8 @@ def run(
         result = _result(step, live, shares, total, last)
         if replicas is not None:
             result = StepResult(replicas.finish(result.loss), total, result.chunk_losses, result.extras)
-        if not isinstance(weight, Weights):
+        # No tensor of the batch counts the targets that a loss computes, so a check could not foresee those.
+        if not isinstance(weight, Weights) or (step.facts.probe.loss.targets_computed and used.is_mean):
             _check_weights(step, live, weights, weight is None, total, None if counted else normalizer)
     step.close()
     return StepRecord(result, used, step.facts.probe.loss)

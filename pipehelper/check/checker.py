@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -19,7 +19,7 @@ from pipehelper.check.plain import uncompiled
 from pipehelper.check.reports import Reports
 from pipehelper.check.subjects import Subject
 from pipehelper.check.trial import Trial
-from pipehelper.check.verdicts import Verdict, Way, settings_of, weights_version
+from pipehelper.check.verdicts import Verdict, Way, settings_of
 from pipehelper.loss.candidates import Counts
 from pipehelper.loss.weights import Weights
 from pipehelper.runtime.engine import Engine
@@ -37,12 +37,14 @@ class Decision:
         batch: Its batch in chunks, if it is cut.
         counts: What the rows of that weigh.
         weights: The chunks' weights, for each of the verdict's `fits`.
+        is_new: Whether this call was checked.
     """
 
     verdict: Verdict
     batch: MarkedBatch | None = None
     counts: Counts | None = None
     weights: Mapping[Path, Weights] = field(default_factory=dict)
+    is_new: bool = False
 
 
 class Checker:
@@ -91,7 +93,7 @@ class Checker:
             decision = _apply(known, subject, first)
         decision.verdict.calls += 1
         self._count_checks(is_new)
-        yield decision
+        yield replace(decision, is_new=is_new)
         if is_new:  # a first call may set things up for good, which is no reason to check again
             self._remember((kind, self._settings()), decision.verdict)
 
@@ -119,9 +121,8 @@ class Checker:
             verdict = Verdict(Way.UNCHECKED, "There is no room to check it.", is_undecided=True)
         finally:
             self._trials.pop()
-        verdict.default, verdict.weights_version = subject.default, weights_version(self._model)
-        if earlier is not None:
-            verdict.checks = earlier.checks + (earlier.is_undecided or earlier.saw_zero_gradient)
+        verdict.default = subject.default
+        verdict.succeed(earlier, self._model)
         return verdict
 
     def _settings(self) -> Hashable:

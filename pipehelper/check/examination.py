@@ -28,6 +28,7 @@ InnerCalls = Callable[[Engine, dict[str, None]], Redirect]
 """Gives what checks and cuts the calls inside a whole run. It adds the names of those it cuts to the dict."""
 
 _MOST_READINGS = 8
+_NOISE = "It draws random numbers that its chunks cannot share."
 
 
 class TooLarge(Exception):
@@ -90,11 +91,17 @@ class Examination:
         self._plain = self._plain or (sample.whole, reference)
         if isinstance(subject, Loss):
             self._require_separate_backward_passes()
+        if reference.noise.has_single_draws:
+            raise Differs(_NOISE)
         with _failures_as("In chunks it raises"):
             comparison = Comparison(
                 trial, sample, reference, counts, candidates, self._earlier, batch.is_call
             )
             verdict = subject.prove_cut(comparison)
+        if (
+            name := trial.engine.facts.auxiliary_loss()
+        ) is not None:  # it may be small enough to pass for rounding
+            raise Differs(f"The model's {name} is a loss over the whole batch.")
         for path, fits in verdict.fits.items():
             # Another check of this batch is worth making only while each strikes some weighting out.
             if path in self._earlier and fits.refuted == self._earlier[path].refuted:
@@ -118,8 +125,9 @@ class Examination:
     def _require_separate_backward_passes(self) -> None:
         if self._trial.has_outer_graph:
             raise Differs("It uses a tensor whose graph all chunks would share.")
-        parameters = self._trial.engine.model.named_parameters()
-        if name := next((name for name, each in parameters if each in self._trial.hooked), None):
+        if self._trial.hooked:
+            names: dict[Any, str] = {each: name for name, each in self._trial.engine.model.named_parameters()}
+            name = names.get(self._trial.hooked[0], "a tensor outside the model")
             raise Differs(f"A hook waits for the gradient of {name}, and would run for every chunk.")
 
     def _inner(self, cause: str) -> Verdict:
@@ -151,11 +159,7 @@ class Examination:
         return Verdict(Way.INNER, cause, inner=list(names)) if is_right else Verdict(Way.WHOLE, cause)
 
     def _explained(self, cause: str) -> str:
-        if self._plain is not None and self._plain[1].noise.is_unmatched:
-            return (
-                "It draws random numbers that cannot be given to its chunks too, so they cannot be compared."
-            )
-        return cause
+        return _NOISE if self._plain is not None and self._plain[1].noise.is_unmatched else cause
 
 
 @contextmanager

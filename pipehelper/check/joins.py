@@ -54,7 +54,7 @@ class RuleJoiner(Joiner):
         return path in self.rules.lists
 
 
-Fit = Callable[[Path, Sequence[Tensor], Tensor], Weights | None]
+Fit = Callable[[Path, Sequence[Tensor], Tensor, torch.dtype], Weights | None]
 """Finds the weights, if any, under which the chunks' vectors at a path add up to the whole batch's."""
 
 
@@ -74,7 +74,9 @@ class LearningJoiner(RuleJoiner):
         if all(shape == whole.shape for shape in shapes):
             found = [Digest.of(part) for part in parts]
             if not (all_equal(parts) and are_close(found[0], whole, self._tolerance)):
-                if (weights := self._fit(path, [each.values for each in found], whole.values)) is None:
+                if (
+                    weights := self._fit(path, [each.values for each in found], whole.values, whole.dtype)
+                ) is None:
                     raise ValueError(self.cannot(path, "it is neither a mean nor a sum of the chunks' own"))
                 self.weights[path] = weights
                 self.saw_rows_differ |= not all_equal(parts)

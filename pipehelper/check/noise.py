@@ -7,6 +7,7 @@ whole run, and each chunk is then given its own rows of them.
 from __future__ import annotations
 
 import inspect
+import pickle
 import random
 import sys
 from collections import Counter
@@ -20,6 +21,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from pipehelper import _torch
+from pipehelper._warn import is_ours
+from pipehelper.loss.candidates import ClassWeights
+from pipehelper.loss.tracing import CLASSIFICATION_LOSSES, ignored_by
 from pipehelper.placement.devices import CPU
 from pipehelper.runtime.context import ChunkContext, thread
 from pipehelper.runtime.layers import generators
@@ -46,32 +50,44 @@ class Noise:
         calls: How often each function was called.
         to_silence: The modules that are in training mode and made a draw which is better turned off.
         is_unmatched: Whether some run has drawn other numbers than these, so that it proves nothing.
+        has_single_draws: Whether code outside the modules drew a lone number, or from Python or NumPy. That
+            may choose a branch, and a trial sees only one.
     """
 
     draws: dict[tuple[Any, int], tuple[Tensor, Hashable]] = field(default_factory=dict)
     calls: Counter[Any] = field(default_factory=Counter)
     to_silence: set[nn.Module] = field(default_factory=set)
     is_unmatched: bool = False
+    has_single_draws: bool = False
 
 
 class PythonGenerators:
-    """Python's and NumPy's default generators, as they are now."""
+    """Python's and NumPy's default generators, and those among `others`, as they are now."""
 
-    def __init__(self) -> None:
-        self._numpy = sys.modules.get("numpy.random")
-        self._states = random.getstate(), self._numpy and self._numpy.get_state()
+    def __init__(self, others: Sequence[Any]) -> None:
+        self._generators: list[Any] = [random, *(each for each in others if isinstance(each, random.Random))]
+        if (numpy := sys.modules.get("numpy.random")) is not None:
+            kinds = numpy.RandomState | numpy.Generator
+            self._generators += [numpy, *(each for each in others if isinstance(each, kinds))]
+        self._states = self._latest = list(map(_state_of, self._generators))
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, PythonGenerators) and self._comparable() == other._comparable()
+    def have_moved(self) -> bool:
+        """Since they were last restored, or this was last asked."""
+        before, self._latest = self._latest, list(map(_state_of, self._generators))
+        return pickle.dumps(before) != pickle.dumps(self._latest)
 
     def restore(self) -> None:
-        random.setstate(self._states[0])
-        if self._numpy is not None:
-            self._numpy.set_state(self._states[1])
+        self._latest = self._states
+        for generator, state in zip(self._generators, self._states, strict=True):
+            if setter := getattr(generator, "setstate", None) or getattr(generator, "set_state", None):
+                setter(state)
+            else:
+                generator.bit_generator.state = state
 
-    def _comparable(self) -> Hashable:
-        python, numpy = self._states
-        return python, numpy and (numpy[1][0], numpy[2])  # a word of NumPy's state, and its place in that
+
+def _state_of(generator: Any) -> Any:
+    getter = getattr(generator, "getstate", None) or getattr(generator, "get_state", None)
+    return getter() if getter else generator.bit_generator.state
 
 
 class _OneContext(TorchFunctionMode):
@@ -95,35 +111,44 @@ class _OneContext(TorchFunctionMode):
 
 
 class Record(_OneContext):
-    """It also notes the `dtypes` that are computed in.
+    """It also notes the `dtypes` that are computed in, and the `class_weights` of losses.
 
     Args:
         noise: Where to record.
         devices: Those whose generators may be used.
         recomputed: The names of the layers that a step recomputes.
-        watches_python: Whether to find out which modules use `PythonGenerators`, which is slow.
+        python: Given these, it finds out which modules draw from them, which is slow.
     """
 
     def __init__(
-        self, noise: Noise, devices: Iterable[torch.device], recomputed: Container[str], watches_python: bool
+        self,
+        noise: Noise,
+        devices: Iterable[torch.device],
+        recomputed: Container[str],
+        python: PythonGenerators | None,
     ) -> None:
         super().__init__(noise)
         noise.calls, self._recomputed = self._calls, recomputed
         self._states = {device: generators.get_state(device) for device in devices}
-        self._python = PythonGenerators() if watches_python else None
+        self._python = python
         self.dtypes: set[torch.dtype] = set()
+        self.class_weights: set[tuple[ClassWeights, int]] = set()
 
     def _saw(self, context: ChunkContext, key: tuple[Any, int], args: Any, kwargs: Any, result: Any) -> None:
         first = result[0] if isinstance(result, tuple | list) and result else result
         if not isinstance(first, Tensor):
             return
         self.dtypes.add(first.dtype)
-        if self._python is not None and (now := PythonGenerators()) != self._python:
-            self._python = now  # the module that drew is most likely the one that calls this function
-            self._silence_caller()
+        if key[0] in CLASSIFICATION_LOSSES and kwargs.get("weight") is not None:
+            self.class_weights.add((ClassWeights.of(kwargs["weight"]), ignored_by(kwargs)))
+        if self._python is not None and self._python.have_moved():
+            self._noise.is_unmatched = True
+            self._noise.has_single_draws |= _calling_module() is None
+            self._silence_caller()  # the module that drew is most likely the one that calls this function
         if not (any([self._has_moved(CPU), self._has_moved(first.device)]) or kwargs.get("generator")):
             return
         layer = context.layer
+        self._noise.has_single_draws |= first.numel() == 1 and _calling_module() is None
         is_replayed = context.in_checkpoint() or (layer is not None and layer.name in self._recomputed)
         if first is result and not result.requires_grad and not is_replayed:
             self._noise.draws[key] = result.clone(), _bounds(args, kwargs, result)
@@ -140,12 +165,19 @@ class Record(_OneContext):
         return not torch.equal(before, self._states[device])
 
     def _silence_caller(self) -> None:
-        frame = inspect.currentframe()
-        while (frame := frame and frame.f_back) is not None:
-            is_method = frame.f_code.co_varnames[:1] == ("self",)
-            if is_method and isinstance(module := frame.f_locals.get("self"), nn.Module):
-                self._noise.to_silence |= {module} if module.training else set()
-                return
+        if (module := _calling_module()) is not None and module.training:
+            self._noise.to_silence.add(module)
+
+
+def _calling_module() -> nn.Module | None:
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) is not None:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            return module
+        if frame.f_code.co_name == "outcome" and is_ours(frame.f_code):
+            break  # the modules further out have called the pipeline, and are no part of this run
+    return None
 
 
 class Replay(_OneContext):

@@ -27,14 +27,14 @@ class Digest:
 
     shape: torch.Size
     values: Tensor
-    is_floating: bool
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, tensor: Tensor) -> Digest:
         tensor = tensor.detach().to_padded_tensor(0) if tensor.is_nested else tensor.detach().to_dense()
         if tensor.is_floating_point() and tensor.dim():
             tensor = torch.where(tensor.abs() < min(_HUGE, torch.finfo(tensor.dtype).max), tensor, 0)
-        return cls(tensor.shape, folded(tensor), tensor.is_floating_point())
+        return cls(tensor.shape, folded(tensor), tensor.dtype)
 
 
 @dataclass(frozen=True)

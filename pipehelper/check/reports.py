@@ -57,8 +57,8 @@ class Reports:
     def unit_of_normalizer(self, normalizer: float, rows: float) -> None:
         self._warnings.once(
             "normalizer",
-            f"normalizer is {normalizer:g}, which may count targets. But all the rows of this batch have as "
-            f"many, so the call weighs its {rows:g} rows. If normalizer does count targets, pass "
+            f"normalizer is {normalizer:g}, which may count targets. But this call does not show what its "
+            f"loss is a mean over, so it weighs its {rows:g} rows. If normalizer does count targets, pass "
             "weight=lambda chunk: <its number of targets>.",
         )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -47,7 +47,8 @@ class CheckedSteps:
             self._checker.report(loss, decision.verdict)
             way, marked = decision.verdict.way, decision.batch
             if marked is not None and way is Way.CUT:
-                yield PreparedStep(marked.pieces, self._in_callers_unit(loss, decision, scaling))
+                weights = self._in_callers_unit(loss, decision, scaling)
+                yield PreparedStep(marked.pieces, weights, on_loss=decision.verdict.formulas.add)
             elif marked is not None and way is Way.UNCHECKED:
                 yield PreparedStep(marked.pieces, weight)
             else:
@@ -80,7 +81,8 @@ class CheckedSteps:
         assert decision.batch is not None and decision.counts is not None
         pieces, counts, reports = decision.batch.pieces, decision.counts, self._checker.reports
         weights, (found, *others) = decision.weights[()], decision.verdict.fits[()].left
-        if (normalizer := scaling.normalizer) is not None:
+        normalizer = scaling.normalizer
+        if decision.is_new:
             self._units[loss.kind(pieces)] = found
         if found is Basis.GIVEN or (found is Basis.SUM and normalizer is not None):
             return weights
@@ -91,9 +93,7 @@ class CheckedSteps:
             reports.unit_of_replicas()
             return weights.scaled_to(_default_total(decision.verdict.default, decision.batch.value, pieces))
         if normalizer is not None and found is Basis.ROWS:
-            totals = (counts.weights(each, pieces).total for each in others if counts.is_of_integers(each))
-            if any(weights.total < total <= normalizer for total in totals):
-                reports.unit_of_normalizer(normalizer, weights.total)
+            self._doubt_unit(counts, pieces, normalizer, others)
         return weights
 
     def _weight_of_whole(
@@ -101,16 +101,28 @@ class CheckedSteps:
     ) -> Weights | Weight:
         """An uncut batch needs a weight only for `result.weight`, a normalizer or replicas."""
         is_alone = scaling.replicas is None and scaling.normalizer is None
-        unit = self._units.get(loss.kind(pieces)) if scaling.replicas is None and not is_alone else None
+        unit = self._units.get(loss.kind(pieces)) if scaling.replicas is None else None
         if loss.weight is not None:
             total = weigh(pieces.chunks, loss.weight)[0]
         else:
             total = _default_total(unit or decision.verdict.default, loss.batch.value, pieces)
+        if scaling.normalizer is not None and loss.weight is unit is None and total == pieces.rows[0]:
+            self._doubt_unit(Counts(loss.batch.value, pieces.rows[0], None), pieces, scaling.normalizer)
         if not total and is_alone:
             return Weights([1.0], 1.0)  # a loss may have other terms than that of the scored labels
         if unit is None and not decision.verdict.cause:
             return loss.weight  # the batch is too small to cut, so the step itself knows best
         return Weights([total], total)
+
+    def _doubt_unit(
+        self, counts: Counts, pieces: Cut, normalizer: float, fitting: Container[Weighting] | None = None
+    ) -> None:
+        """The batch is weighed by its rows. Warn if `normalizer` could as well count what a mask leaves."""
+        rows = sum(pieces.rows)
+        if normalizer > rows and not self._engine.warnings.has_warned("normalizer"):
+            possible = (each for each in counts.padding() if fitting is None or each in fitting)
+            if any(rows < counts.weights(each, pieces).total <= normalizer for each in possible):
+                self._checker.reports.unit_of_normalizer(normalizer, rows)
 
 
 def _several_rows(pieces: Cut) -> Any:

@@ -20,10 +20,12 @@ from pipehelper.check.outcome import Outcome
 from pipehelper.check.samples import Sample
 from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.check.verdicts import Fits, Verdict, Way
-from pipehelper.loss.candidates import Basis, Counts, Measure, Weighting, fitting
+from pipehelper.loss.candidates import Basis, Counts, Measure, Weighting, disagreement, fitting
+from pipehelper.loss.tracing import LossInfo
 from pipehelper.loss.weights import Weights, has_count, share_count
 from pipehelper.runtime.engine import Engine
 
+_PADDING: Path = (object(),)  # in the place of an output
 _HALF_SCALE = 256.0  # small gradients would underflow in float16
 
 
@@ -68,16 +70,32 @@ class Comparison:
     def weights(self, weighting: Weighting) -> Weights:
         return self.counts.weights(weighting, self.sample.pieces, self.sample.start)
 
-    def fit(self, path: Path, parts: Sequence[Tensor], whole: Tensor) -> Weights | None:
+    def fit(
+        self, path: Path, parts: Sequence[Tensor], whole: Tensor, dtype: torch.dtype | None
+    ) -> Weights | None:
         refuted = self.earlier[path].refuted if path in self.earlier else frozenset()
         weights = {
             each: self.weights(each) for each in self.counts.count(self.candidates) if each not in refuted
         }
-        if not (left := fitting(weights, parts, whole, self.reference.tolerance)):
+        if not (left := fitting(weights, parts, whole, self.reference.tolerance, dtype)):
             return None
         kept = [left[0], *filter(self.counts.is_cheap, left[1:])]
         self.fits[path] = Fits(kept, refuted | (weights.keys() - left))
         return weights[left[0]]
+
+    def prefer(self, info: LossInfo) -> None:
+        """After a given weight, try first what the cross-entropies were seen to score."""
+        traced = [Measure.of(count) for count in (info.labels, *info.means, *info.sums) if count is not None]
+        by_class = self.counts.by_class(self.reference.class_weights)
+        likeliest = [*[Basis.GIVEN] * (Basis.GIVEN in self.candidates), *by_class, *traced]
+        self.candidates = self.counts.count(dict.fromkeys([*likeliest, *self.candidates]))
+
+    def await_padding(self) -> None:
+        """A model may treat padded rows in another way, so have the first padded batch checked too."""
+        rows = self.weights(Basis.ROWS)
+        padding = {each: disagreement([rows, self.weights(each)]) for each in self.counts.padding()}
+        if alike := [each for each, difference in padding.items() if difference < 1e-9]:
+            self.fits[_PADDING] = Fits([Basis.ROWS, *alike], frozenset(padding.keys() - alike))
 
     def require_same(self, outcome: Outcome, how: str) -> None:
         if (name := self.trial.difference(outcome, self.reference, self.is_call)) is not None:
@@ -140,11 +158,14 @@ class Loss(Subject):
             raise Undecided("Its loss or its gradient is zero or not finite on the rows that were checked.")
         # This step also probes, so that the chunks of the last one can overlap.
         _, record = self._step(comparison, self.weight)
-        self._prefer(comparison, record)
+        comparison.prefer(record.loss)
+        same = (each for each in comparison.candidates if comparison.weights(each) == record.weights)
+        self.default = next(same, None)
+        dtype = None if expected.gradients else expected.outputs[()].dtype
         attempts = [record.weights, comparison.weights(Basis.ROWS)]
         for count_shares in attempts if has_count(comparison.sample.whole) else attempts[:1]:
             parts = [outcome.evidence(expected) for outcome in self._each_piece(comparison, count_shares)]
-            if (weights := comparison.fit((), parts, whole)) is not None:
+            if (weights := comparison.fit((), parts, whole, dtype)) is not None:
                 break
         else:
             raise Differs("It is neither a mean nor a sum of the losses of its chunks.")
@@ -181,16 +202,6 @@ class Loss(Subject):
             outcomes.append(comparison.trial.plain(self, piece, comparison.reference, rows))
         return outcomes
 
-    def _prefer(self, comparison: Comparison, record: StepRecord) -> None:
-        """Put first what the step weighed by, and then what its cross-entropies were seen to score."""
-        info, counts = record.loss, comparison.counts
-        traced = [Measure.of(count) for count in (info.labels, *info.means, *info.sums) if count is not None]
-        candidates = counts.count(
-            dict.fromkeys([*comparison.candidates[:1], *traced, *comparison.candidates])
-        )
-        self.default = next((each for each in candidates if comparison.weights(each) == record.weights), None)
-        comparison.candidates = sorted(candidates, key=lambda each: each != self.default)
-
 
 @dataclass
 class Call(Subject):
@@ -207,7 +218,7 @@ class Call(Subject):
         args, kwargs = batch
         return self.function(*args, **kwargs)
 
-    def outputs(self, engine: Engine, pieces: Cut, around: AroundChunk) -> list[Any]:
+    def outputs(self, engine: Engine, pieces: Cut, around: AroundChunk) -> tuple[list[Any], LossInfo]:
         def run(index: int, chunk: Any) -> Any:
             if has_count(chunk[1]):
                 share_count(chunk[1], pieces.rows[index] / sum(pieces.rows))
@@ -221,7 +232,8 @@ class Call(Subject):
         learner = LearningJoiner(rows, reference.outcome.outputs, reference.tolerance, comparison.fit)
 
         def run(joiner: RuleJoiner) -> Any:
-            outputs = self.outputs(trial.engine, comparison.pieces(), comparison.around)
+            outputs, info = self.outputs(trial.engine, comparison.pieces(), comparison.around)
+            comparison.prefer(info)
             try:
                 return joiner.join(outputs)
             except (ValueError, TypeError) as error:
@@ -232,4 +244,5 @@ class Call(Subject):
         comparison.require_same(trial.outcome(lambda: trial.backward(run(joiner))), "Cutting it into chunks")
         if not learner.saw_rows_differ:
             raise Undecided("All the rows that were checked have the same outputs.")
+        comparison.await_padding()
         return Verdict(Way.CUT, fits=comparison.fits, rules=learner.rules)

@@ -21,6 +21,7 @@ from pipehelper.check.bounds import CheckBounds
 from pipehelper.check.noise import Noise, PythonGenerators, Record, Replay, Rows
 from pipehelper.check.outcome import Digest, Outcome, difference, digests, folded, tolerance_for
 from pipehelper.check.plain import WatchCopies, run_plainly, run_without_copies
+from pipehelper.loss.candidates import ClassWeights
 from pipehelper.runtime.context import ChunkContext
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.layers.generators import States
@@ -42,6 +43,7 @@ class Reference:
     outcome: Outcome
     noise: Noise
     tolerance: float
+    class_weights: Iterable[tuple[ClassWeights, int]]
     recomputes: bool = False
 
 
@@ -58,7 +60,7 @@ class Trial:
         engine: For the trial's steps. It shares the pipeline's threads, but learns and warns on its own.
         silenced: The modules that are in eval mode for now, because they would draw random numbers.
         has_outer_graph: Whether the user's code reached a tensor whose graph is older than the trial.
-        hooked: The parameters whose hooks wait for their gradient. Those are off, as they may update it.
+        hooked: The leaves whose hooks wait for their gradient. Those are off, as they may update it.
     """
 
     def __init__(
@@ -69,25 +71,27 @@ class Trial:
         self.engine.warnings = _Muted(engine.model)
         self.silenced: set[nn.Module] = set()
         self.has_outer_graph = False
-        self.hooked = {each for each in engine.model.parameters() if _torch.has_accumulation_hooks(each)}
+        self.hooked: list[Tensor] = []
         self._exact, self._saved = exact, SavedState(engine.model, others)
-        self._other_models = list(map(SavedState, _modules_among(others, engine.model)))
-        self._generators = States(engine.instrumentation.generators), PythonGenerators()
+        nearby = [*others, *(value for other in others for value in attributes(other).values())]
+        modules = {each for each in nearby if isinstance(each, nn.Module)}.difference(engine.model.modules())
+        self._other_models = list(map(SavedState, modules))  # such as a teacher, or a criterion
+        self._generators, self._python = States(engine.instrumentation.generators), PythonGenerators(nearby)
         self._gradients: dict[Tensor, Tensor | None] = {}  # of the leaves outside the trial
-        self._dtypes: set[torch.dtype] = set()
         self._uses_python = False  # whether the code draws from Python's or NumPy's generator
         self._first_node = _torch.next_node_number()
         self._exit = ExitStack()
 
     def __enter__(self) -> Self:
         parameters = list(self.engine.model.parameters())
-        with ExitStack() as stack:
-            stack.callback(self._end)
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(accumulators_pinned(parameters))
-            stack.enter_context(_torch.accumulation_hooks_suspended(self.hooked))
+        try:
+            self._exit.callback(self._end)
+            self._exit.enter_context(warnings.catch_warnings(action="ignore"))
+            self._exit.enter_context(accumulators_pinned(parameters))
             self._set_aside(parameters)
-            self._exit = stack.pop_all()
+        except BaseException:
+            self._exit.close()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -127,6 +131,9 @@ class Trial:
         for module in self.silenced:
             module.training = True
         state = {name: digests(value) for name, value in self._saved.changes().items()}
+        for saved in self._other_models:
+            kept = {name: value for name, value in saved.changes().items() if isinstance(value, Tensor)}
+            state |= {f"another module's {name}": digests(value) for name, value in kept.items()}
         return Outcome(outputs, self._take_gradients(), state)
 
     @contextmanager
@@ -154,7 +161,9 @@ class Trial:
 
         def matters(name: str) -> bool:
             left = reference.outcome.state.get(name, {}).values()
-            is_result = is_call and any(isinstance(each, Digest) and each.is_floating for each in left)
+            is_result = is_call and any(
+                isinstance(each, Digest) and each.dtype.is_floating_point for each in left
+            )
             return not is_declared(name, declared) and (is_result or name not in scratch)
 
         return difference(found, reference.outcome, reference.tolerance, matters)
@@ -173,22 +182,25 @@ class Trial:
                     self.has_outer_graph |= _torch.node_number(node) < self._first_node
 
     def _record(self, function: Function, batch: Any, runner: Callable[[Any], Any]) -> Reference:
-        engine, noise = self.engine, Noise()
+        engine, noise, records = self.engine, Noise(), []
 
         def run(context: ChunkContext) -> Any:
-            inputs = whole.on_first_device(context, copy_of(batch))
-            record = Record(
-                noise, engine.instrumentation.generators, engine.plan.recomputed, self._uses_python
+            inputs, python = (
+                whole.on_first_device(context, copy_of(batch)),
+                self._python if self._uses_python else None,
             )
-            with self._bounds_checked(), self._saved.guarding_writes(), record:
+            records.append(Record(noise, engine.instrumentation.generators, engine.plan.recomputed, python))
+            with self._bounds_checked(), self._saved.guarding_writes(), records[0]:
                 result = function(inputs)
-            self._dtypes |= record.dtypes
             return self.backward(result)
 
         outcome = self.outcome(partial(runner, run))
-        if PythonGenerators() != self._generators[1]:
+        if self._python.have_moved():
             self._uses_python = noise.is_unmatched = True
-        return Reference(outcome, noise, tolerance_for(engine.model, engine.plan, self._dtypes))
+        record = records.pop()
+        return Reference(
+            outcome, noise, tolerance_for(engine.model, engine.plan, record.dtypes), record.class_weights
+        )
 
     def _bounds_checked(self) -> AbstractContextManager[Any]:
         return CheckBounds() if self.engine.instrumentation.moves and not self._exact else nullcontext()
@@ -197,6 +209,9 @@ class Trial:
         for leaf in leaves:
             if leaf.requires_grad and leaf not in self._gradients:
                 self._gradients[leaf], leaf.grad = leaf.grad, None
+                if _torch.has_accumulation_hooks(leaf):
+                    self.hooked.append(leaf)
+                    self._exit.enter_context(_torch.accumulation_hooks_suspended([leaf]))
 
     def _take_gradients(self) -> dict[str, Tensor]:
         """On the host, since the devices have room for one set only."""
@@ -210,8 +225,8 @@ class Trial:
     def _reset(self) -> None:
         for saved in (*self._other_models, self._saved):
             saved.restore()
-        for each in self._generators:
-            each.restore()
+        self._generators.restore()
+        self._python.restore()
         for leaf in self._gradients:
             leaf.grad = None
 
@@ -234,12 +249,6 @@ def copy_of(batch: Any) -> Any:
         return copies[id(tensor)]
 
     return snapshot(batch, clone)
-
-
-def _modules_among(others: Sequence[Any], model: nn.Module) -> set[nn.Module]:
-    """Those outside `model`, such as a teacher, that are among `others` or their attributes."""
-    found = [*others, *(value for other in others for value in attributes(other).values())]
-    return {each for each in found if isinstance(each, nn.Module)}.difference(model.modules())
 
 
 def _seed_for(root: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ from torch import nn
 from pipehelper import _torch
 from pipehelper.batch import Cut
 from pipehelper.batch.tree import Path
+from pipehelper.calls.kinds import magnitude
+from pipehelper.check.formulas import Formulas
 from pipehelper.check.joins import Rules
 from pipehelper.check.layouts import Layout
 from pipehelper.loss.candidates import Counts, Weighting, disagreement
@@ -68,10 +70,13 @@ class Verdict:
         default: What the pipeline would weigh its chunks by without the check, if that is known.
         inner: The names of the modules whose calls are cut inside it.
         is_undecided: Whether the batch proved nothing, so that a later one must be checked.
-        saw_zero_gradient: Whether a weight, such as an adapter's, hid what lies before it by being zero.
-        checks: How many checks in a row have left one of these two open.
-        calls: How many calls have gone by it.
-        weights_version: How often the model's weights had been written when it was reached.
+        saw_zero_gradient: Whether a weight, such as an adapter's, hid what lies before it by being zero. Such
+            a verdict is checked again, ever more rarely, as the weights move.
+        formulas: Those of its loss.
+        checks: How many checks in a row have been undecided.
+        calls: How many calls have gone by it, and by those that it has replaced.
+        due: The call at which it may expire.
+        weights_digest: That of the model's weights when it was reached.
         is_reported: Whether the user has been told.
     """
 
@@ -84,30 +89,49 @@ class Verdict:
     inner: Iterable[str] = ()
     is_undecided: bool = False
     saw_zero_gradient: bool = False
+    formulas: Formulas = field(default_factory=Formulas)
     checks: int = 0
     calls: int = 0
-    weights_version: int = 0
+    due: int = 1
+    weights_digest: list[float] | None = None
     is_reported: bool = False
+
+    def succeed(self, earlier: Verdict | None, model: nn.Module) -> None:
+        """Begin to serve, in the place of `earlier`."""
+        if earlier is not None:
+            self.calls, self.checks = earlier.calls, earlier.checks + earlier.is_undecided
+            self.saw_zero_gradient |= earlier.saw_zero_gradient
+            if earlier.formulas.has_changed and self.way is not Way.CUT:
+                self.cause += " It changed in the step before this one, whose gradient may be wrong."
+            self.formulas = earlier.formulas
+            self.formulas.accept()
+        self.due = self.calls + 2**self.checks if self.is_undecided else max(1, 4 * self.calls)
+        self.weights_digest = _weights_digest(model) if self.saw_zero_gradient else None
 
     def give_up(self, cause: str) -> None:
         """A later batch has broken the rules. That call runs uncut, and a later one is checked."""
         self.way, self.cause, self.is_undecided = Way.WHOLE, cause, True
-        self.checks, self.calls = self.checks + 1, 1
+        self.checks += 1
+        self.due = self.calls + 2**self.checks - 1
 
     def has_expired(self, model: nn.Module) -> bool:
-        if self.is_undecided:
-            return self.calls >= 2**self.checks
-        return self.saw_zero_gradient and self.checks < 2 and weights_version(model) != self.weights_version
+        if self.is_undecided or self.way is not Way.CUT:
+            return self.is_undecided and self.calls >= self.due
+        if self.saw_zero_gradient and self.calls >= self.due:
+            self.due *= 2
+            return self.formulas.has_changed or _weights_digest(model) != self.weights_digest
+        return self.formulas.has_changed
 
 
-def weights_version(model: nn.Module) -> int:
-    return sum(_torch.version(parameter) or 0 for parameter in model.parameters())
+def _weights_digest(model: nn.Module) -> list[float]:
+    """It goes by values, since a fused optimizer leaves the version counters alone."""
+    return [float(each.detach().sum()) for each in model.parameters() if each.requires_grad]
 
 
 def settings_of(model: nn.Module, silenced: Container[nn.Module]) -> Hashable:
     """A digest of the switches on the model, such as its modes, adapters and hooks. A verdict rests on them.
 
-    Of a number it takes only whether it is zero, since counters and temperatures change at every step.
+    Of a number it takes only the `magnitude`, since counters and temperatures change at every step.
     `silenced` modules are in eval mode only for the time of a trial.
     """
     found: list[Any] = []
@@ -120,11 +144,13 @@ def settings_of(model: nn.Module, silenced: Container[nn.Module]) -> Hashable:
             if (kind := type(value)) in _SWITCHES:
                 found.append(name == "training" or value)
             elif kind in _NUMBERS:
-                found.append(not value)
+                found.append(magnitude(value))
             elif kind.__dictoffset__ and not isinstance(value, dict) and not callable(value):
                 objects[id(value)] = value  # such as a configuration, which many modules share
     for values in map(vars, objects.values()):
-        found += (x if type(x) in _SWITCHES else type(x) in _NUMBERS and not x for x in values.values())
+        found += (
+            x if type(x) in _SWITCHES else type(x) in _NUMBERS and magnitude(x) for x in values.values()
+        )
     return hash(tuple(found))
 
 

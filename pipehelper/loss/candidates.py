@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from pipehelper.batch import Cut
 from pipehelper.batch.rows import Source, sources
-from pipehelper.batch.tree import Path
-from pipehelper.loss.counts import Count, weigh
+from pipehelper.batch.tree import Path, named_sequences
+from pipehelper.loss.counts import Count, holds_classes, weigh
 from pipehelper.loss.weights import Weights
 
 K = TypeVar("K", bound=Hashable)
@@ -65,6 +66,22 @@ def _is_number(tensor: Tensor, _: int) -> Tensor:
     return ~tensor.isnan()
 
 
+@dataclass(frozen=True)
+class ClassWeights:
+    """Gives each target the weight of its class, and 0 to those that equal `ignored`."""
+
+    table: Tensor = field(compare=False)
+    values: tuple[float, ...]
+
+    @classmethod
+    def of(cls, table: Tensor) -> ClassWeights:
+        return cls(table.detach().clone(), tuple(table.tolist()))
+
+    def __call__(self, targets: Tensor, ignored: int) -> Tensor:
+        is_class = (targets != ignored) & (targets >= 0) & (targets < len(self.table))
+        return self.table.to(targets.device)[targets.long() * is_class] * is_class
+
+
 class Counts:
     """What the rows of one batch weigh under each weighting. `given` is the user's `weight`, if any."""
 
@@ -75,6 +92,9 @@ class Counts:
             for source in sources(batch)
             if _is_plain(source.value) and source.rows == rows
         }
+        for path, items in named_sequences(batch):
+            if len(items) == rows and (numbers := _numbers_of(items)) is not None:
+                self._sources[path] = Source(path, numbers, 0)
         self._running: dict[Weighting, Sequence[float]] = {Basis.ROWS: range(rows + 1)}
 
     def candidates(self, special: Iterable[int]) -> list[Weighting]:
@@ -82,16 +102,34 @@ class Counts:
         measures = (each for source in self._sources.values() for each in _measures(source, set(special)))
         return [*[Basis.GIVEN] * (self._given is not None), Basis.ROWS, Basis.SUM, *measures]
 
+    def by_class(self, tables: Iterable[tuple[ClassWeights, int]]) -> list[Weighting]:
+        """The candidates for cross-entropies with class weights, each given with the index it ignores."""
+        targets = [source for source in self._sources.values() if holds_classes(source.value)]
+        return [
+            Measure(source.path, table, ignored, start)
+            for table, ignored in tables
+            for source in targets
+            for start in [None, 1][: source.value.dim()]
+        ]
+
     def is_cheap(self, weighting: Weighting) -> bool:
         """Whether it is worth counting at every step, only to see if it begins to differ from another."""
         source = self._sources.get(weighting.path) if isinstance(weighting, Measure) else None
         return source is None or not source.value.is_floating_point() or source.value.numel() <= _LARGE
 
-    def is_of_integers(self, weighting: Weighting) -> bool:
-        """Whether it reads targets or a mask, and not features."""
-        if not isinstance(weighting, Measure):
-            return False
-        return weighting.function is _itself or not self._sources[weighting.path].value.is_floating_point()
+    def padding(self) -> list[Weighting]:
+        """Those that read a mask, lengths or ignored targets, by which rows differ if they are padded."""
+        found: list[Weighting] = []
+        for path, (_, tensor, _) in self._sources.items():
+            if tensor.dim() == 1 and holds_classes(tensor) and bool((tensor > 1).any()):
+                found.append(Measure(path, _itself))
+            elif (
+                tensor.dim() > 1 and tensor.numel() <= _LARGE and bool(((tensor == 0) | (tensor == 1)).all())
+            ):
+                found.append(Measure(path, torch.ne if tensor.any() else torch.eq))
+            elif tensor.dim() > 1 and holds_classes(tensor) and bool((tensor < 0).any()):
+                found.append(Measure(path, torch.ge))
+        return self.count(found)
 
     def count(self, weightings: Iterable[Weighting]) -> list[Weighting]:
         """Fetch their numbers from the device in one go, and return those that this batch has."""
@@ -125,6 +163,15 @@ def _is_plain(value: Any) -> bool:
     return is_dense and not value.is_complex() and value.numel() > 0
 
 
+def _numbers_of(items: Sequence[Any]) -> Tensor | None:
+    """For a list with an item for each row: the items if they are numbers, or else their lengths."""
+    if all(type(item) in (bool, int, float) for item in items):
+        return torch.tensor(items, device="cpu")
+    if all(isinstance(item, list) or (isinstance(item, Tensor) and item.dim()) for item in items):
+        return torch.tensor([len(item) for item in items], device="cpu")
+    return None
+
+
 def _measures(source: Source, special: set[int]) -> Iterator[Measure]:
     tensor = source.value.detach()
     ways: list[tuple[Callable[[Tensor, int], Tensor], int]] = [(torch.ne, 0), (torch.eq, 0)]
@@ -142,12 +189,17 @@ def _measures(source: Source, special: set[int]) -> Iterator[Measure]:
 
 
 def fitting(
-    candidates: Mapping[K, Weights], parts: Sequence[Tensor], whole: Tensor, tolerance: float
+    candidates: Mapping[K, Weights],
+    parts: Sequence[Tensor],
+    whole: Tensor,
+    tolerance: float,
+    dtype: torch.dtype | None,
 ) -> list[K]:
     """Those, in order, under which the vectors `parts` add up to `whole` as nearly as rounding allows.
 
     In bfloat16 a wrong weighting may come within `tolerance`. So each must also come about as near as the
-    best of them, and as the best weights of all.
+    best of them, and as the best weights of all. `dtype` is that of an output, and None for gradients. An
+    output may be a single number, which a wrong weighting hits by chance, so it must allow for more.
     """
     size = max(float(whole.norm()), math.ulp(0))
 
@@ -158,10 +210,12 @@ def fitting(
     limit = tolerance / 10
     if len(whole) > 2 * len(parts) and all(part.isfinite().all() for part in parts):
         free = torch.linalg.lstsq(torch.stack(list(parts), 1), whole.unsqueeze(1), driver="gelsd").solution
-        limit = min(tolerance, max(limit, 3 * error(free.flatten().tolist())))
+        limit = min(tolerance / 2, max(limit, 3 * error(free.flatten().tolist())))
     errors = {key: error(weights.shares) for key, weights in candidates.items() if weights.total}
-    rounding = max(1e-12, min(2 * tolerance**2, tolerance / 25))
-    limit = min(limit, max(1.5 * min(errors.values(), default=0), rounding))
+    rounding = max(1e-12, min(2 * tolerance**2, tolerance / 50))
+    if dtype is not None and dtype.is_floating_point:
+        rounding = max(rounding, 3 * torch.finfo(dtype).eps)
+    limit = max(min(limit, 1.5 * min(errors.values(), default=0)), rounding)
     return [key for key, each in errors.items() if each <= limit]
 
 

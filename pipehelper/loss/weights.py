@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -31,6 +32,10 @@ class Weights:
     @property
     def shares(self) -> list[float]:
         return [weight / self.total if weight else 0.0 for weight in self.each]
+
+    @property
+    def is_mean(self) -> bool:
+        return math.isclose(sum(self.each), self.total)
 
     def scaled_to(self, total: float) -> Weights:
         """The same shares in another unit."""

@@ -224,19 +224,38 @@ def test_a_change_of_mode_is_checked_anew():
     assert len(pipe.forward_backward(pairs(), squared_error).chunk_losses) == 4
 
 
-def test_a_term_that_is_switched_on_later():
+@pytest.mark.parametrize("at_first", [0.0, 1e-9])
+def test_a_term_that_grows(at_first):
     model, batch = mlp(2), pairs()
     reference, pipe = copy.deepcopy(model), checked(model, CPU)
 
     def loss_with(strength):
         return lambda model, batch: squared_error(model, batch) + strength * contrastive(model, batch)
 
-    pipe.forward_backward(batch, loss_with(0.0))
+    pipe.forward_backward(batch, loss_with(at_first))
     model.zero_grad()
     with pytest.warns(UserWarning, match=WHOLE_LOSS):
         pipe.forward_backward(batch, loss_with(0.5))
     loss_with(0.5)(reference, batch).backward()
     assert_same_gradients(model, reference)
+
+
+def test_a_term_that_begins_at_some_step_is_noticed_after_that_step():
+    model, batch, steps = mlp(2), pairs(), []
+    reference, pipe = copy.deepcopy(model), checked(model, CPU)
+
+    def loss(model, batch):
+        error = squared_error(model, batch)
+        return error + contrastive(model, batch) if len(steps) >= 3 else error
+
+    with said() as texts_said:
+        for step in range(5):
+            model.zero_grad()
+            pipe.forward_backward(batch, loss)
+            steps.append(step)
+    loss(reference, batch).backward()
+    assert_same_gradients(model, reference)
+    assert len(texts_said) == 1 and "step before this one, whose gradient may be wrong" in texts_said[0]
 
 
 def test_a_weight_of_zero_hides_the_coupling_only_until_it_has_moved():
@@ -249,7 +268,7 @@ def test_a_weight_of_zero_hides_the_coupling_only_until_it_has_moved():
             pipe.forward_backward(batch, squared_error)
             assert_same_gradients(model, reference)
             for each in (model, reference):
-                torch.optim.SGD(each.parameters(), lr=1).step()
+                torch.optim.SGD(each.parameters(), lr=1, fused=True).step()
                 each.zero_grad()
     assert len(texts_said) == 1
 
@@ -363,27 +382,51 @@ def test_a_normalizer_counts_what_the_loss_is_a_mean_over():
     assert sum(result.weight for result in results) == whole["mask"].sum()
 
 
-def test_a_normalizer_whose_unit_the_batch_leaves_open_is_warned_of():
-    batch = {"ids": tokens()["ids"], "mask": torch.ones(9, 6)}
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_normalizer_whose_unit_the_batch_leaves_open_is_warned_of(rows):
+    batch = {"ids": tokens(rows)["ids"], "mask": torch.ones(rows, 6)}
     with pytest.warns(UserWarning, match="may count targets"):
         checked(LanguageModel(2), CPU).forward_backward(batch, by_mask, normalizer=108)
 
 
+def test_class_weights_also_where_the_first_batch_has_one_class(devices):
+    def loss(model, batch):
+        class_weights = torch.arange(1.0, WIDTH + 1, device=batch[0].device)
+        return functional.cross_entropy(model(batch[0]), batch[1], class_weights)
+
+    batches = [(pairs()[0], torch.randint(most, (9,))) for most in (1, WIDTH, WIDTH)]
+    assert_steps_match(mlp(2), devices, batches, loss)
+
+
+def test_lengths_in_a_list():
+    def loss(model, batch):
+        return by_lengths(model, {**batch, "lengths": torch.tensor(batch["lengths"])})
+
+    batches = [{"ids": tokens()["ids"], "lengths": each} for each in ([6] * 9, [1, 2, 3, 4, 5, 6, 5, 4, 3])]
+    assert_steps_match(LanguageModel(2), CPU, batches, loss)
+
+
+def test_a_loss_in_bfloat16_keeps_the_weights_that_its_cross_entropy_shows():
+    for seed in range(6):
+        torch.manual_seed(seed)
+        batch = tokens(16)
+        with torch.no_grad():
+            result = checked(LanguageModel(2).bfloat16(), CPU).forward_backward(batch, language_loss)
+        assert result.weight == (batch["labels"] >= 0).sum()
+
+
 def test_a_given_weight_is_used_if_it_is_right_and_corrected_if_not():
-    class_weights = torch.rand(11) + 0.1
+    def weight(chunk):
+        return (chunk["ids"] % 3 + 1).sum()
 
     def loss(model, batch):
-        return functional.cross_entropy(
-            model(batch["ids"]).flatten(0, 1), batch["ids"].flatten(), class_weights
-        )
+        return by_mask(model, {**batch, "mask": batch["ids"] % 3 + 1})
 
     for compute_loss, expected in ((loss, []), (masked_mean, ["The loss is not a mean over what weight="])):
         model, batch = LanguageModel(2), tokens()
         compute_loss(reference := copy.deepcopy(model), batch).backward()
         with said() as texts_said:
-            result = checked(model, CPU).forward_backward(
-                batch, compute_loss, weight=lambda chunk: class_weights[chunk["ids"]].sum()
-            )
+            result = checked(model, CPU).forward_backward(batch, compute_loss, weight=weight)
         assert_same_gradients(model, reference)
         assert len(result.chunk_losses) == 4
         assert [text[:40] for text in texts_said] == expected

@@ -91,13 +91,26 @@ def test_in_inference_mode(devices):
 
 
 def test_a_later_batch_that_breaks_the_rules_runs_uncut():
-    model = Headed(lambda y, lengths: y[:, : lengths.max()])
-    calls = [rows(lengths=torch.full((8,), 4)), rows(lengths=torch.arange(8) // 2 + 1)]
+    model = Headed(lambda y, share: y[:, : int(5 * share.max())])
+    calls = [rows(share=torch.full((8,), 0.9)), rows(share=torch.linspace(0.2, 1, 8))]
     reference, pipe = copy.deepcopy(model), checked(model, CPU)
     with said() as texts:
         for call in calls:
             assert_close(pipe(**call), reference(**call))
     assert texts == list(pipe.fallbacks) and "do not line up" in texts[0]
+
+
+def test_the_first_padded_batch_is_checked_too():
+    model = Headed(lambda y, lengths: y[:, : lengths.max()].mean(1))
+    calls = [rows(lengths=torch.full((8,), 4)), rows(lengths=torch.arange(8) // 2 + 1)]
+    assert_calls_match(model, CPU, calls, fallback="only the calls of body")
+
+
+def test_a_load_balancing_loss_is_never_taken_for_rounding():
+    model = tiny.llama(hf.MixtralForCausalLM, num_local_experts=4, router_aux_loss_coef=1e-6).bfloat16()
+    with pytest.warns(UserWarning) as caught:
+        result = checked(model, CPU).forward_backward({**tiny.texts(rows=8), "output_router_logits": True})
+    assert len(result.chunk_losses) == 1 and len(caught) == 1
 
 
 def test_outputs_that_are_all_alike_prove_nothing():

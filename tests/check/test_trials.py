@@ -99,6 +99,16 @@ def test_what_the_loss_records_is_only_that_of_the_real_chunks():
     assert (calls, metrics) == (4, {"rows": [3, 2, 2, 2]})
 
 
+def test_the_losss_own_generator_and_a_hooked_temperature_keep_no_trace():
+    generator, temperature, steps = numpy.random.default_rng(0), nn.Parameter(torch.ones(())), SimpleQueue()
+    temperature.register_post_accumulate_grad_hook(steps.put)
+    with pytest.warns(UserWarning, match=WHOLE_LOSS):
+        checked(mlp(2), CPU).forward_backward(
+            pairs(), lambda *call: squared_error(*call) * temperature * generator.random()
+        )
+    assert steps.qsize() == 1 and generator.random() == numpy.random.default_rng(0).random(2)[1]
+
+
 def test_only_the_modules_that_draw_are_silenced():
     """What the model does only in training must stay in view."""
 
@@ -116,7 +126,8 @@ def test_only_the_modules_that_draw_are_silenced():
     [
         lambda x: x + x[torch.randperm(len(x))],
         lambda x: x + torch.from_numpy(numpy.random.rand(*x.shape)).float(),
-        lambda x: x * random.random(),
+        lambda x: x + x.flip(0) if random.random() < 1e-9 else x,
+        lambda x: x + x.flip(0) if torch.rand(()) < 1e-9 else x,
     ],
 )
 def test_noise_that_chunks_cannot_share_stays_in_a_whole_loss(mix):

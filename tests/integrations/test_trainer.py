@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from queue import SimpleQueue
 
 import peft
 import pytest
@@ -180,6 +181,48 @@ def test_a_loss_that_compares_rows_runs_whole_and_says_so(compare):
 
     with pytest.warns(UserWarning, match="neither a mean nor a sum"):
         compare(tiny.llama(), texts(), CPU, compute_loss_func=contrastive)
+
+
+class PerSequence:
+    """Each sequence counts the same, however many of its tokens are scored."""
+
+    def scores(self, model, inputs):
+        labels = inputs["labels"][:, 1:]
+        logits = model(input_ids=inputs["input_ids"]).logits[:, :-1].transpose(1, 2)
+        return functional.cross_entropy(logits, labels, reduction="none").sum(1) / (labels >= 0).sum(1)
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return self.scores(model, inputs).mean()
+
+
+class Preference(PerSequence):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.log({"rows": len(inputs["labels"])})
+        scores, half = self.scores(model, inputs), len(inputs["labels"]) // 2
+        return scores.sum() / num_items_in_batch + functional.softplus(scores[:half] - scores[-half:]).mean()
+
+
+def test_a_mean_for_each_sequence(compare, accelerators):
+    _, ours = compare(tiny.llama(), texts(), accelerators, mixin=PerSequence)
+    assert not ours.pipeline.fallbacks
+
+
+def test_a_preference_term_is_taken_whole_and_logged_once(compare, accelerators):
+    with pytest.warns(UserWarning, match="only the calls of the model"):
+        stock, ours = compare(tiny.llama(), texts(), accelerators, mixin=Preference)
+    assert logged(ours, "rows") == logged(stock, "rows")
+
+
+def test_without_the_check_the_loss_is_called_once_for_each_chunk(arguments):
+    rows = SimpleQueue()
+
+    def loss(outputs, labels, num_items_in_batch):
+        rows.put(len(labels))
+        return LOSSES["counted"](outputs, labels, num_items_in_batch)
+
+    pipe, args = Pipeline(tiny.llama(), CPU, chunks=3), arguments(CPU[0], max_steps=1)
+    PipelineTrainer(pipe, args, train_dataset=texts()[:7], compute_loss_func=loss, check=False).train()
+    assert rows.qsize() == 3
 
 
 def test_a_classifier_that_learns_its_problem_type_from_the_first_batch(compare, accelerators):

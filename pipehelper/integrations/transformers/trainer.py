@@ -70,6 +70,11 @@ class PipelineTrainer(Trainer):
         self.accelerator.device_placement = False
         self.accelerator.prepare_model = lambda model, *_, **__: model
 
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """What `compute_loss` logs during a check is dropped."""
+        if not self.pipeline._checked_calls.checker.is_checking:
+            super().log(logs, start_time)
+
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The pipeline has placed it."""
 

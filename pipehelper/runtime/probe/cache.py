@@ -80,6 +80,13 @@ class FactsCache:
         with self._lock:
             return {name for known in self._known.values() for name in known.facts.scratch}
 
+    def auxiliary_loss(self) -> str | None:
+        """The name under which some kind of call returns a load-balancing loss."""
+        with self._lock:
+            return next(
+                filter(None, (known.facts.probe.auxiliary_loss for known in self._known.values())), None
+            )
+
     def note_attribute_writes(self) -> None:
         self.writes_attributes = True
 
