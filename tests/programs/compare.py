@@ -49,7 +49,7 @@ def _compare(case, accelerators):
     torch.manual_seed(case.seed)
     options, masks, model = case.options, Masks(), Model(case.program)
     unsplit = Unsplit(copy.deepcopy(model), options.chunks)
-    model.connect(masks.draw)
+    model.connect(lambda *args: masks.draw(*args))  # the object of a bound method would count as state
     unsplit.model.connect(masks.look_up)
     models = (model, unsplit.model)
     _register_hooks_if_due(models, options, -1)

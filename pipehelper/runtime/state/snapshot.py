@@ -70,9 +70,11 @@ class _Held:
         table = self.table
         whole = Change(table.name, How.ITEMS, table.via)
         if self.length > MOST_ITEMS:  # a vocabulary or the like is watched for its length only
-            yield from [whole] * (len(table.live) != self.length)
+            yield from [whole] * (len(table.live) != self.length and not table.is_bound)
             return
         now, before = contents(table.live), list(zip(self.ids, self.values, strict=True))
+        if table.is_bound and not any(map(_is_floating, now.values() if isinstance(now, dict) else now)):
+            return
         if self.keys is None:
             if len(now) != len(before) or not all(map(_is_unchanged, before, now)):
                 yield whole
@@ -263,12 +265,17 @@ def _nothing(_: Change) -> bool:
 def _counts_writes(held: _Held) -> bool:
     """Python may count it as a write when a plain object's attribute is set to the value that it has."""
     owner = held.table.owner
-    return held.version is not None and (owner is None or isinstance(owner, weakref.ref))
+    is_exact = not held.table.is_bound if owner is None else isinstance(owner, weakref.ref)
+    return held.version is not None and is_exact
 
 
 def _is_rewound(held: _Held) -> bool:
     """A replay gives a module copies of its buffers and generators for a while."""
     return held.is_registry or any(isinstance(value, Generator) for value in held.values)
+
+
+def _is_floating(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _getter_of(live: Any) -> Callable[[Any], Any]:

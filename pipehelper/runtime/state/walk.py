@@ -57,6 +57,7 @@ class Table(NamedTuple):
         module: The name of the module below which it was found.
         owner: Returns the object whose attributes it holds. A container of items has none.
         via: For such a container, the last attribute on the way to it.
+        is_bound: Whether it is a container among the arguments of a partial, which often serves as a log.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Table(NamedTuple):
     module: str = ""
     owner: Callable[[], Any] | None = None
     via: Attribute | None = None
+    is_bound: bool = False
 
     def attribute(self, key: Any) -> Attribute | None:
         """The attribute that code has to read to get at the value under `key`."""
@@ -157,7 +159,7 @@ class Walk:
                 self.bypassed.add(self._seen[id(value)][1].attribute)
             return
         self._seen[id(value)] = value, place
-        table = Table(place.name, value, place.table.module, via=place.attribute)
+        table = Table(place.name, value, place.table.module, None, place.attribute, place.table.is_bound)
         if issubclass(kind, _CONTAINERS):
             self._add_table(table, objects, levels - 1)
         elif issubclass(kind, tuple):
@@ -168,9 +170,11 @@ class Walk:
         elif objects and issubclass(kind, partial):
             self._visit(value.func, place, objects, levels)
             for arguments in (value.args, value.keywords):  # the function gets them without any attribute
-                self._enqueue(table._replace(live=arguments, via=None), objects, levels - 1)
+                self._enqueue(table._replace(live=arguments, via=None, is_bound=True), objects, levels - 1)
         elif objects:
-            table = table._replace(owner=None if issubclass(kind, Tensor) else lambda: value, via=None)
+            table = Table(
+                table.name, value, table.module, None if issubclass(kind, Tensor) else lambda: value
+            )
             with suppress(AttributeError):
                 attributes = object.__getattribute__(value, "__dict__")
                 self._add_table(table._replace(live=attributes), objects - 1, levels - 1)
