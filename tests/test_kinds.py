@@ -96,13 +96,13 @@ def test_the_second_loss_behind_a_decorator_gets_its_own_weights():
     assert_same_gradients(model, reference)
 
 
-def test_numbers_count_by_being_zero():
+def test_numbers_count_by_being_zero_and_small_ones_by_their_magnitude():
     def closing_over(number):
         options = types.SimpleNamespace(alpha=number, unread=str(number))
         return kind(lambda: number), kind(lambda: options.alpha)
 
     assert all(a != b for a, b in zip(closing_over(0.0), closing_over(0.5), strict=True))
-    assert closing_over(0.5) == closing_over(1.0)
+    assert closing_over(0.5) == closing_over(0.2) != closing_over(0.002)
     assert len(set(map(closing_over, range(2, 50)))) == 1
 
 

@@ -91,8 +91,8 @@ class Examination:
         self._plain = self._plain or (sample.whole, reference)
         if isinstance(subject, Loss):
             self._require_separate_backward_passes()
-        if reference.noise.has_single_draws:
-            raise Differs(_NOISE)
+            if reference.noise.has_single_draws:
+                raise Differs(_NOISE)
         with _failures_as("In chunks it raises"):
             comparison = Comparison(
                 trial, sample, reference, counts, candidates, self._earlier, batch.is_call

@@ -49,14 +49,16 @@ class Noise:
         draws: By function and by the number of its earlier calls: what it returned, and `_bounds` for that.
         calls: How often each function was called.
         to_silence: The modules that are in training mode and made a draw which is better turned off.
+        suspects: Those in training mode that ran right after a draw from Python or NumPy, and may have made it.
         is_unmatched: Whether some run has drawn other numbers than these, so that it proves nothing.
-        has_single_draws: Whether code outside the modules drew a lone number, or from Python or NumPy. That
+        has_single_draws: Whether it drew from Python or NumPy, or a lone number outside the modules. That
             may choose a branch, and a trial sees only one.
     """
 
     draws: dict[tuple[Any, int], tuple[Tensor, Hashable]] = field(default_factory=dict)
     calls: Counter[Any] = field(default_factory=Counter)
     to_silence: set[nn.Module] = field(default_factory=set)
+    suspects: set[nn.Module] = field(default_factory=set)
     is_unmatched: bool = False
     has_single_draws: bool = False
 
@@ -142,9 +144,7 @@ class Record(_OneContext):
         if key[0] in CLASSIFICATION_LOSSES and kwargs.get("weight") is not None:
             self.class_weights.add((ClassWeights.of(kwargs["weight"]), ignored_by(kwargs)))
         if self._python is not None and self._python.have_moved():
-            self._noise.is_unmatched = True
-            self._noise.has_single_draws |= _calling_module() is None
-            self._silence_caller()  # the module that drew is most likely the one that calls this function
+            self._noise.suspects |= _if_training(_calling_module())
         if not (any([self._has_moved(CPU), self._has_moved(first.device)]) or kwargs.get("generator")):
             return
         layer = context.layer
@@ -156,7 +156,7 @@ class Record(_OneContext):
                 return
         else:
             self._noise.is_unmatched = True
-        self._silence_caller()
+        self._noise.to_silence |= _if_training(_calling_module())
 
     def _has_moved(self, device: torch.device) -> bool:
         if (before := self._states.get(device)) is None:
@@ -164,9 +164,9 @@ class Record(_OneContext):
         self._states[device] = generators.get_state(device)
         return not torch.equal(before, self._states[device])
 
-    def _silence_caller(self) -> None:
-        if (module := _calling_module()) is not None and module.training:
-            self._noise.to_silence.add(module)
+
+def _if_training(module: nn.Module | None) -> set[nn.Module]:
+    return {module} if module is not None and module.training else set()
 
 
 def _calling_module() -> nn.Module | None:

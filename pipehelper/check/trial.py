@@ -78,7 +78,6 @@ class Trial:
         self._other_models = list(map(SavedState, modules))  # such as a teacher, or a criterion
         self._generators, self._python = States(engine.instrumentation.generators), PythonGenerators(nearby)
         self._gradients: dict[Tensor, Tensor | None] = {}  # of the leaves outside the trial
-        self._uses_python = False  # whether the code draws from Python's or NumPy's generator
         self._first_node = _torch.next_node_number()
         self._exit = ExitStack()
 
@@ -99,12 +98,16 @@ class Trial:
 
     def reference(self, function: Function, batch: Any, recompute: bool = False) -> Reference:
         """Run the plain model on `batch`, with dropout off. `recompute` is for when it does not fit."""
-        while True:
-            watch, known = None if recompute else WatchCopies(), (len(self.silenced), self._uses_python)
-            reference = self._record(function, batch, partial(run_plainly, self.engine, watch))
-            self.silenced |= reference.noise.to_silence
-            if known == (len(self.silenced), self._uses_python):
-                break
+        watch = None if recompute else WatchCopies()
+        runner = partial(run_plainly, self.engine, watch)
+        reference = self._without_dropout(function, batch, runner)
+        if reference.noise.has_single_draws:  # find the modules that draw from NumPy, as SpecAugment does
+            suspects = self._record(function, batch, runner, self._python).noise.suspects - self.silenced
+            self.silenced |= suspects
+            if suspects and not (quiet := self._record(function, batch, runner)).noise.has_single_draws:
+                reference = quiet
+            else:
+                self.silenced -= suspects
         if watch is not None and watch.were_written:
             with suppress(RuntimeError, ValueError):  # a custom kernel has met another device's tensor
                 reference = self._record(function, batch, partial(run_without_copies, self.engine))
@@ -181,14 +184,22 @@ class Trial:
                 else:
                     self.has_outer_graph |= _torch.node_number(node) < self._first_node
 
-    def _record(self, function: Function, batch: Any, runner: Callable[[Any], Any]) -> Reference:
+    def _without_dropout(self, function: Function, batch: Any, runner: Callable[[Any], Any]) -> Reference:
+        while not (reference := self._record(function, batch, runner)).noise.to_silence <= self.silenced:
+            self.silenced |= reference.noise.to_silence
+        return reference
+
+    def _record(
+        self,
+        function: Function,
+        batch: Any,
+        runner: Callable[[Any], Any],
+        python: PythonGenerators | None = None,
+    ) -> Reference:
         engine, noise, records = self.engine, Noise(), []
 
         def run(context: ChunkContext) -> Any:
-            inputs, python = (
-                whole.on_first_device(context, copy_of(batch)),
-                self._python if self._uses_python else None,
-            )
+            inputs = whole.on_first_device(context, copy_of(batch))
             records.append(Record(noise, engine.instrumentation.generators, engine.plan.recomputed, python))
             with self._bounds_checked(), self._saved.guarding_writes(), records[0]:
                 result = function(inputs)
@@ -196,7 +207,7 @@ class Trial:
 
         outcome = self.outcome(partial(runner, run))
         if self._python.have_moved():
-            self._uses_python = noise.is_unmatched = True
+            noise.has_single_draws = noise.is_unmatched = True
         record = records.pop()
         return Reference(
             outcome, noise, tolerance_for(engine.model, engine.plan, record.dtypes), record.class_weights

@@ -137,6 +137,21 @@ def test_noise_that_chunks_cannot_share_stays_in_a_whole_loss(mix):
     assert len({span.turn.chunk for span in profile.timeline.spans}) == 4
 
 
+def test_a_module_that_draws_from_numpy_in_training_is_silenced():
+    class Masking(nn.Module):
+        def forward(self, x):
+            return x * torch.from_numpy(numpy.random.rand(*x.shape) < 0.9) if self.training else x
+
+    pipe = checked(layers_with(lambda: [Masking()], 2), CPU)
+    assert len(pipe.forward_backward(pairs(), squared_error).chunk_losses) == 4
+
+
+def test_a_draw_of_the_loss_does_not_silence_the_module_that_runs_next():
+    pipe = checked(nn.Sequential(Apply(lambda x: x), nn.BatchNorm1d(WIDTH), *mlp(2)), CPU)
+    with pytest.warns(UserWarning, match=UNCUT):
+        pipe.forward_backward(pairs(), lambda *call: random.random() * squared_error(*call))
+
+
 def scarce(model, most):
     """Make the model run out of memory on more than `most` rows."""
 

@@ -236,8 +236,7 @@ def test_a_model_whose_own_loss_is_a_sum(compare):
         **tiny.SIZES, **layers, **dict.fromkeys([*drops, "layerdrop", "mask_time_prob"], 0.0), vocab_size=5
     )
     data = rows_of({"input_values": torch.randn(14, 20), "labels": torch.randint(1, 5, (14, 3))})
-    with pytest.warns(UserWarning, match="switches torch.backends.cudnn"):  # around its CTC loss
-        compare(hf.Wav2Vec2ForCTC(config), data, CPU, {"learning_rate": 1e-3})
+    compare(hf.Wav2Vec2ForCTC(config), data, CPU, {"learning_rate": 1e-3})
 
 
 def test_a_flattening_collator_makes_one_chunk(compare):

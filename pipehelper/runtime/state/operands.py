@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.batch import tensors
-from pipehelper.runtime.context import LayerCall, LayerHook, Proceed, thread
+from pipehelper.runtime.context import ChunkContext, LayerCall, LayerHook, Proceed, thread
 from pipehelper.runtime.layers.device_mode import operands_of
 from pipehelper.runtime.state import switches
 from pipehelper.runtime.state.views import Visit, visit_of
@@ -46,7 +46,7 @@ class Operands:
         ids: Those of the tensors.
         used: The ids of those that were operands themselves.
         measured: The ids of those whose shape was asked for.
-        settings: The different states that PyTorch's switches were seen in.
+        settings: The different states that PyTorch's switches were seen in, each with a stage that saw it.
     """
 
     def __init__(self, places: Iterable[Place]) -> None:
@@ -57,7 +57,7 @@ class Operands:
         self.uses = {memory: use for memory, use in self.uses.items() if memory is not None}
         self.used: set[int] = set()
         self.measured: set[int] = set()
-        self.settings: list[switches.Settings] = []
+        self.settings: list[tuple[switches.Settings, int]] = []
         self.ids = {id(tensor) for _, tensor in self.held}
         self._from_batch: set[int | None] = set()
 
@@ -79,8 +79,9 @@ class Operands:
         for use in filter(None, map(self.uses.get, map(memory_of, operands))):
             use.may_be_saved = True
 
-    def note_settings(self) -> None:
-        if (now := switches.read()) not in self.settings:
+    def note_settings(self, context: ChunkContext) -> None:
+        stage = -1 if context.cursor is None else context.cursor.stage
+        if (now := (switches.read(), stage)) not in self.settings:
             self.settings.append(now)
 
 
@@ -96,7 +97,7 @@ class WatchOperands(LayerHook):
 
     def before_layer(self, call: LayerCall) -> None:
         if (record := self._record) is not None and call.layer.stages and not call.is_replay:
-            record.note_settings()
+            record.note_settings(call.context)
             self._origins = list(map(record.comes_from_batch, tensors((call.args, call.kwargs))))
 
     def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
@@ -120,7 +121,7 @@ class WatchOperands(LayerHook):
         with _torch.no_function_modes():
             if self._guard is not None:
                 self._guard(function, args, kwargs)
-            record.note_settings()
+            record.note_settings(context)
             record.note_operands(operands_of(args, kwargs), visit_of(context))
             for use in filter(None, map(record.uses.get, map(memory_of, written_by(function, args, kwargs)))):
                 use.is_written = True

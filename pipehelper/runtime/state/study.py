@@ -161,11 +161,8 @@ class Study:
 
     def _note_flips(self) -> None:
         before, self._settings = self._settings, switches.read()
-        for seen in self._operands.settings:
-            names = switches.flipped(seen, before, self._settings)
-            self.flipped += [
-                n for n in dict.fromkeys(names) if n not in self.flipped and not self._is_declared(n)
-            ]
+        names = switches.shared(self._operands.settings, before, self._settings)
+        self.flipped += [name for name in names if name not in self.flipped and not self._is_declared(name)]
 
     def _whole_batches(self, used: Collection[int]) -> list[Place]:
         """Where a chunk found, and used, something with the rows of the uncut batch."""
