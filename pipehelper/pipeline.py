@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +16,7 @@ from pipehelper.batch import Cut, cut
 from pipehelper.calls import generation, inference, training
 from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, StepResult
 from pipehelper.check.calls import CheckedCalls
+from pipehelper.check.formulas import NewFormula
 from pipehelper.check.layouts import MostChunks, has_chunks
 from pipehelper.check.steps import CheckedSteps, Weight
 from pipehelper.check.verification import Verification, verify
@@ -290,18 +291,19 @@ class Pipeline:
     ) -> StepResult:
         engine, replicas = self._engine, self._replicas
 
-        def prepared() -> AbstractContextManager[PreparedStep]:
-            if check:
-                return self._checked_steps.prepared(batch, loss, weight, scaling)
-            return nullcontext(PreparedStep(self._cut(batch), weight))
+        def attempt() -> StepResult:
+            if not check:
+                return training.run(engine, self._cut(batch), loss, weight, scaling).result
+            while True:
+                with suppress(NewFormula), self._checked_steps.prepared(batch, loss, weight, scaling) as step:
+                    return step.run(engine, loss, scaling).result
 
         def step() -> StepResult:
             with nullcontext() if replicas is None else replicas.together(scaling.normalizer):
                 if replicas is not None and has_no_rows(batch, getattr(self.model, "main_input_name", None)):
                     return training.sit_out(engine, scaling.scaler, replicas)
                 try:
-                    with prepared() as step:
-                        return step.run(engine, loss, scaling).result
+                    return attempt()
                 except CarriedState:
                     return training.run(engine, self._cut(batch, most=1), loss, weight, scaling).result
 

@@ -49,7 +49,7 @@ class Noise:
         draws: By function and by the number of its earlier calls: what it returned, and `_bounds` for that.
         calls: How often each function was called.
         to_silence: The modules that are in training mode and made a draw which is better turned off.
-        suspects: Those in training mode that ran right after a draw from Python or NumPy, and may have made it.
+        suspects: Those in training mode that ran right after a draw from Python or NumPy.
         is_unmatched: Whether some run has drawn other numbers than these, so that it proves nothing.
         has_single_draws: Whether it drew from Python or NumPy, or a lone number outside the modules. That
             may choose a branch, and a trial sees only one.

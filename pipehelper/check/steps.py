@@ -48,7 +48,9 @@ class CheckedSteps:
             way, marked = decision.verdict.way, decision.batch
             if marked is not None and way is Way.CUT:
                 weights = self._in_callers_unit(loss, decision, scaling)
-                yield PreparedStep(marked.pieces, weights, on_loss=decision.verdict.formulas.add)
+                # Replicas have agreed on the step by the time of its first loss, so they must go on with it.
+                on_loss = decision.verdict.formulas.watch(may_stop=scaling.replicas is None)
+                yield PreparedStep(marked.pieces, weights, on_loss=on_loss)
             elif marked is not None and way is Way.UNCHECKED:
                 yield PreparedStep(marked.pieces, weight)
             else:

@@ -101,7 +101,7 @@ class Verdict:
         if earlier is not None:
             self.calls, self.checks = earlier.calls, earlier.checks + earlier.is_undecided
             self.saw_zero_gradient |= earlier.saw_zero_gradient
-            if earlier.formulas.has_changed and self.way is not Way.CUT:
+            if earlier.formulas.was_too_late and self.way is not Way.CUT:
                 self.cause += " It changed in the step before this one, whose gradient may be wrong."
             self.formulas = earlier.formulas
             self.formulas.accept()

@@ -133,7 +133,9 @@ class _Verifier:
 
     def _pipelined(self, *around: Callable[[int], Any]) -> Tensor:
         pieces = self._step.pieces
-        step = replace(self._step, pieces=replace(pieces, chunks=list(map(copy_of, pieces.chunks))))
+        step = replace(
+            self._step, on_loss=None, pieces=replace(pieces, chunks=list(map(copy_of, pieces.chunks)))
+        )
         record = step.run(self._trial.engine, self._loss, Scaling(), *around)
         self._shares = record.weights.shares
         return record.result.loss

@@ -240,9 +240,9 @@ def test_a_term_that_grows(at_first):
     assert_same_gradients(model, reference)
 
 
-def test_a_term_that_begins_at_some_step_is_noticed_after_that_step():
+def test_a_term_that_begins_at_some_step(devices):
     model, batch, steps = mlp(2), pairs(), []
-    reference, pipe = copy.deepcopy(model), checked(model, CPU)
+    reference, pipe = copy.deepcopy(model), checked(model, devices)
 
     def loss(model, batch):
         error = squared_error(model, batch)
@@ -250,12 +250,24 @@ def test_a_term_that_begins_at_some_step_is_noticed_after_that_step():
 
     with said() as texts_said:
         for step in range(5):
-            model.zero_grad()
             pipe.forward_backward(batch, loss)
+            loss(reference, batch).backward()
+            assert_same_gradients(model, reference)
             steps.append(step)
-    loss(reference, batch).backward()
-    assert_same_gradients(model, reference)
-    assert len(texts_said) == 1 and "step before this one, whose gradient may be wrong" in texts_said[0]
+    assert len(texts_said) == 1 and "may be wrong" not in texts_said[0]
+
+
+def test_a_term_that_only_a_later_chunk_has_is_reported():
+    def loss(model, batch):
+        error = squared_error(model, batch)
+        return error + contrastive(model, batch) if batch[1].max() > 50 else error
+
+    pipe, (x, y) = checked(mlp(2), CPU), pairs(8)
+    pipe.forward_backward((x, y), loss)
+    y[-1, 0] = 99
+    pipe.forward_backward((x, y), loss)
+    with pytest.warns(UserWarning, match="step before this one, whose gradient may be wrong"):
+        pipe.forward_backward((x, y), loss)
 
 
 def test_a_weight_of_zero_hides_the_coupling_only_until_it_has_moved():

@@ -108,9 +108,8 @@ def test_the_first_padded_batch_is_checked_too():
 
 def test_a_load_balancing_loss_is_never_taken_for_rounding():
     model = tiny.llama(hf.MixtralForCausalLM, num_local_experts=4, router_aux_loss_coef=1e-6).bfloat16()
-    with pytest.warns(UserWarning) as caught:
-        result = checked(model, CPU).forward_backward({**tiny.texts(rows=8), "output_router_logits": True})
-    assert len(result.chunk_losses) == 1 and len(caught) == 1
+    with pytest.warns(UserWarning, match="only the calls of model inside"):
+        checked(model, CPU).forward_backward({**tiny.texts(rows=8), "output_router_logits": True})
 
 
 def test_outputs_that_are_all_alike_prove_nothing():

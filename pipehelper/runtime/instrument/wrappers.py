@@ -61,10 +61,14 @@ class ModuleWrapper(Forward):
             module: Any = self._module()
             return call_layer(context, layer, module, self.inner, self.compiled, args, kwargs)
         if (make_call := redirect.get()) is not None:
-            return make_call(self.module, self.inner, args, kwargs)
+            return make_call(self.module, self._call_holder, args, kwargs)
+        return self._call_holder(*args, **kwargs)
+
+    def _call_holder(self, /, *args: Any, **kwargs: Any) -> Any:
         output = self.inner(*args, **kwargs)
-        for after_module in context.hooks.after_module:
-            after_module(output)
+        if (context := thread.context) is not None:
+            for after_module in context.hooks.after_module:
+                after_module(output)
         return output
 
     def _call_from_outside(self, args: Any, kwargs: Any) -> Any:
