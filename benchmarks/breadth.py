@@ -1,84 +1,56 @@
-"""Train every architecture that transformers lists for five tasks across four virtual devices.
+"""Train every architecture that transformers or diffusers lists for a task across four virtual devices.
 
-    python -m benchmarks.breadth [NAME ...] [--results FILE [--failures]]
+    python -m benchmarks.breadth [NAME ...] [--check [--tasks TASK ...]] [--results FILE [--failures]]
 
 Each is compared with the whole batch on one device, in a process of its own. docs/architectures.md has the
-method and the count. The exit status is 1 if any is silently wrong, or fewer than 95% match.
+method and the counts.
+
+By default it runs five tasks without the check. The exit status is then 1 if any is silently wrong, or fewer
+than 95% match. With --check it is 1 if any is silently wrong, or fewer than 90% of those whose rows are
+independent overlap.
 """
 
 import argparse
-import copy
-import dataclasses
 import gc
 import json
-import multiprocessing
 import os
-import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # read at import; some default configurations name a hub model
 
+import diffusers
 import torch
 import transformers
 
 from pipehelper import schedules
-from tests import vdev
-from tests.breadth.models import TASKS, DoesNotRun, architectures, build
-from tests.breadth.trial import CHUNKS, Outcome, Verdict, trial
+from tests.breadth import cases
+from tests.breadth.checked import Finding
+from tests.breadth.isolation import DEVICES, attempt_checked, attempt_unchecked, isolated
+from tests.breadth.models import TASKS, architectures
+from tests.breadth.trial import CHUNKS, Outcome, Verdict
 
-DEVICES, TARGET, PATIENCE = 4, 0.95, 120
+TARGET, OVERLAP_TARGET = 0.95, 0.9
 MATCHING = (Verdict.MATCHES, Verdict.SERIAL)
-
-
-def attempt(name, report):
-    """In the child. Each report stands unless a later one follows, so a crash is put down to its phase."""
-    vdev.install(DEVICES)  # not before the fork: it starts autograd's threads
-    report(Outcome(Verdict.LEFT_OUT, "it crashed or hung"))
-    try:
-        model, batch = build(name)
-    except DoesNotRun as error:
-        return report(Outcome(Verdict.LEFT_OUT, str(error)))
-    report(Outcome(Verdict.RAISED, "it crashed or hung"))
-    devices = [f"vdev:{index}" for index in range(DEVICES)]
-    try:
-        outcome = trial(copy.deepcopy(model), batch, devices)
-        if outcome.verdict is Verdict.WRONG:  # rounding that tips one ReLU can move a gradient by percents
-            batch = {key: x.double() if x.is_floating_point() else x for key, x in batch.items()}
-            if (exact := trial(model.double(), batch, devices)).verdict is not Verdict.WRONG:
-                outcome = dataclasses.replace(exact, detail=f"in float64; in float32, {outcome.detail}")
-    except Exception as error:
-        where = traceback.extract_tb(error.__traceback__)
-        place = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in where[:-6:-1])
-        return report(Outcome(Verdict.RAISED, f"{type(error).__name__}: {error} ({place})"))
-    del model
-    gc.collect()  # some races show only when memory is freed
-    if races := vdev.take_races():
-        outcome = dataclasses.replace(outcome, verdict=Verdict.WRONG, detail=races[0])
-    return report(outcome)
+COUNTED = {
+    "ran": lambda one: one.verdict != Verdict.LEFT_OUT,
+    "matched": lambda one: one.verdict == Verdict.MATCHES,
+    "silently wrong": lambda one: one.verdict == Verdict.WRONG,
+    "raised": lambda one: one.verdict == Verdict.RAISED,
+    "rows independent": lambda one: one.independent,
+    "of those, overlap": lambda one: one.independent and one.overlapped,
+    "overlap although rows are not independent": lambda one: one.overlapped and not one.independent,
+    "left out": lambda one: one.verdict == Verdict.LEFT_OUT,
+}
 
 
 def warm_up():
     """Do once what every child would repeat: the common imports, and the search for a schedule."""
     for name in ("LlamaModel", "BertModel"):
         getattr(transformers, name)
-    schedules.auto(range(DEVICES), CHUNKS, schedules.Costs())
+    schedules.auto(range(len(DEVICES)), CHUNKS, schedules.Costs())
     gc.freeze()
-
-
-def isolated(name):
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=attempt, args=(name, sender.send))
-    child.start()
-    child.join(PATIENCE)
-    child.kill()
-    outcomes = []
-    while receiver.poll():
-        outcomes.append(receiver.recv())
-    if not outcomes:
-        raise SystemExit("The virtual devices could not be installed.")
-    return outcomes[-1]
 
 
 def summarise(outcomes):
@@ -97,41 +69,112 @@ def summarise(outcomes):
     for title, holds in {
         "Copy an untied weight at each step": lambda outcome: outcome.misplaced,
         "Visit a stage again": lambda outcome: len(set(outcome.path)) < len(outcome.path),
-        "Use fewer than four stages": lambda outcome: 0 < len(set(outcome.path)) < DEVICES,
+        "Use fewer than four stages": lambda outcome: 0 < len(set(outcome.path)) < len(DEVICES),
     }.items():
         names = [name for name, outcome in outcomes.items() if holds(outcome)]
         print(f"{title} ({len(names)}): {', '.join(names)}")
     return matched >= TARGET * ran > 0 and not totals[Verdict.WRONG]
 
 
-def main():
+def summarise_checked(findings):
+    """The same for `--check`. The findings are keyed `task/class`, since a class may serve two tasks."""
+    columns = {}
+    for key, finding in findings.items():
+        columns.setdefault(key.split("/")[0], []).append(finding)
+    columns["all"] = list(findings.values())
+    counts = {title: [sum(map(holds, one)) for one in columns.values()] for title, holds in COUNTED.items()}
+    print("\n" + ", ".join(f"{one.__name__} {one.__version__}" for one in (transformers, diffusers, torch)))
+    print("\n| |", " | ".join(columns), "|\n|---|" + "--:|" * len(columns))
+    for title, numbers in counts.items():
+        print("|", " | ".join(map(str, [title, *numbers])), "|")
+    independent, overlap = counts["rows independent"][-1], counts["of those, overlap"][-1]
+    share = overlap / max(independent, 1)
+    print(f"\n{overlap} of the {independent} with independent rows overlap ({share:.1%}).")
+    for title, holds in {
+        "Silently wrong": COUNTED["silently wrong"],
+        "Raised": COUNTED["raised"],
+        "Independent rows, but no overlap": lambda one: one.independent and not one.overlapped,
+    }.items():
+        keys = [key for key, finding in findings.items() if holds(finding)]
+        print(f"{title} ({len(keys)}): {', '.join(keys)}")
+    ran, wrong = counts["ran"][-1], counts["silently wrong"][-1]
+    return ran > 0 and not wrong and overlap >= OVERLAP_TARGET * independent
+
+
+def run_unchecked(name):
+    outcome = isolated(attempt_unchecked, name)
+    print(f"{name}: {outcome.verdict}", outcome.detail, *outcome.warnings, sep="  ", flush=True)
+    return outcome
+
+
+def run_checked(key):
+    finding = isolated(attempt_checked, *key.split("/"))
+    words = [f"{key}: {finding.verdict}"]
+    if finding.verdict != Verdict.LEFT_OUT:
+        words.append("independent rows" if finding.independent else "dependent rows")
+        words.append("overlaps" if finding.overlapped else "no overlap")
+    print(", ".join(words), finding.detail, *finding.fallbacks, sep="  ", flush=True)
+    return finding
+
+
+def is_settled(report):
+    """Whether `--failures` skips it."""
+    lacks_overlap = isinstance(report, Finding) and report.independent and not report.overlapped
+    return report.verdict == Verdict.MATCHES and not lacks_overlap
+
+
+def make_parser():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="only classes whose names contain one of these"
     )
+    parser.add_argument("--check", action="store_true", help=f"use check=True, on {', '.join(cases.TASKS)}")
+    parser.add_argument(
+        "--tasks",
+        nargs="+",
+        choices=[*cases.TASKS, *TASKS, "all"],
+        metavar="TASK",
+        help=f"with --check, only these tasks; also {', '.join(TASKS)}, or all",
+    )
     parser.add_argument("--results", type=Path, help="a JSON file of outcomes, to read and bring up to date")
-    parser.add_argument("--failures", action="store_true", help="skip those that match in that file")
+    parser.add_argument(
+        "--failures",
+        action="store_true",
+        help="skip those that match in that file, and overlap if they should",
+    )
+    return parser
+
+
+def main():
+    parser = make_parser()
     options = parser.parse_args()
-    names = [name for name in architectures() if any(part in name for part in options.names or [""])]
-    if not names:
+    if options.tasks and not options.check:
+        parser.error("--tasks needs --check")
+    if options.check:
+        tasks = [*cases.TASKS, *TASKS] if "all" in (options.tasks or ()) else options.tasks or cases.TASKS
+        listed = [f"{task}/{name}" for task in tasks for name in cases.classes(task)]
+        kind, run, summary = Finding, run_checked, summarise_checked
+    else:
+        listed, kind, run, summary = list(architectures()), Outcome, run_unchecked, summarise
+    keys = [key for key in listed if any(part in key.split("/")[-1] for part in options.names or [""])]
+    if not keys:
         parser.error(f"no class has {' or '.join(options.names)} in its name")
     kept = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
-    outcomes = {name: Outcome(**fields) for name, fields in kept.items() if name in architectures()}
+    reports = {key: kind(**kept[key]) for key in listed if key in kept}
 
     torch.set_num_threads(1)
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    for library in (transformers, diffusers):
+        library.logging.set_verbosity(library.logging.CRITICAL)
     warnings.simplefilter("ignore")
     warm_up()
-    for name in names:
-        if options.failures and name in outcomes and outcomes[name].verdict == Verdict.MATCHES:
+    for key in keys:
+        if options.failures and key in reports and is_settled(reports[key]):
             continue
-        outcomes[name] = outcome = isolated(name)
-        print(f"{name}: {outcome.verdict}", outcome.detail, *outcome.warnings, sep="  ", flush=True)
+        reports[key] = run(key)
         if options.results:
-            options.results.write_text(
-                json.dumps({key: vars(one) for key, one in outcomes.items()}, indent=1)
-            )
-    raise SystemExit(not summarise(outcomes))
+            kept[key] = vars(reports[key])
+            options.results.write_text(json.dumps(kept, indent=1))
+    raise SystemExit(not summary(reports))
 
 
 if __name__ == "__main__":

@@ -54,6 +54,8 @@ class Recipe:
     widths: bool = True
     lenient: bool = False  # fill in the fields that were left empty, and do without the optional parts
     pixels: int | None = PIXELS
+    first: dict = dataclasses.field(default_factory=dict)  # rules that come before all others
+    inherit: bool = False  # keep what a configuration sets in its parts, instead of the parts' own defaults
 
 
 # Each keeps more of the default, since fields depend on each other in ways that their names do not tell.
@@ -74,18 +76,20 @@ def shrink(full, recipe, idle, is_idle=False):
     """
     depth = 1 if is_idle else recipe.depth
     depths = {v for name, v in vars(full).items() if re.fullmatch(DEPTHS, name) and type(v) is int}
-    changes = {}
+    changes, own = {}, vars(type(full)() if recipe.inherit else full)
     for field in dataclasses.fields(full):
         name, value = field.name, vars(full).get(field.name)
         if isinstance(value, PreTrainedConfig):
             changes[name] = shrink(value, recipe, idle, is_idle or bool(re.search(idle, name)))
-        elif (small := _shrink_field(name, value, recipe, depth, depths)) != value:
+        elif (small := _shrink_field(name, value, recipe, depth, depths)) != value or own.get(name) != value:
             changes[name] = small
     return type(full)(**changes)
 
 
 def _shrink_field(name, value, recipe, depth, depths):
-    if recipe.lenient and (given := _look_up(LENIENT, name)) is not None:
+    if (rule := look_up(recipe.first, name)) is not None:
+        return rule(value) if callable(rule) else rule
+    if recipe.lenient and (given := look_up(LENIENT, name)) is not None:
         return given
     if re.search("drop|jitter", name) and isinstance(value, float | list | tuple):
         return 0.0 if isinstance(value, float) else type(value)([0.0] * len(value))
@@ -96,7 +100,7 @@ def _shrink_field(name, value, recipe, depth, depths):
             return type(value)(min(side, recipe.pixels or side) for side in value)
         if name == "depths":
             return type(value)(min(blocks, 2) for blocks in value)
-    most = _look_up(ALWAYS | (WIDTHS if recipe.widths else {}) | {"image_size": recipe.pixels}, name)
+    most = look_up(ALWAYS | (WIDTHS if recipe.widths else {}) | {"image_size": recipe.pixels}, name)
     if value is None and recipe.lenient and re.fullmatch(REQUIRED, name):
         return most
     if type(value) is not int:
@@ -108,7 +112,7 @@ def _shrink_field(name, value, recipe, depth, depths):
     return min(value, most or value)
 
 
-def _look_up(table, name):
+def look_up(table, name):
     return next((value for pattern, value in table.items() if re.fullmatch(pattern, name)), None)
 
 

@@ -66,7 +66,8 @@ def _build(kind, task, model_type, recipe):
         if (size := kind(config).num_parameters()) > MOST_PARAMETERS:
             raise DoesNotRun(f"{size / 1e6:.0f} million parameters remain")
     model, batch = kind(config).float().train(), _batch(kind, task, config)
-    _prepare(model, batch)
+    perturb(model)
+    _freeze_norms(model, batch)
     unused = copy.deepcopy(model)
     loss = model(**copy.deepcopy(batch)).loss
     loss.backward()
@@ -115,7 +116,7 @@ def _tokens(lengths, config):
 
 
 @torch.no_grad()
-def _prepare(model, batch):
+def perturb(model):
     """Make the gradient comparable, and make it reach every weight."""
     for parameter in model.parameters():
         if parameter.is_floating_point():  # a gate or a layer scale that starts at zero hides all behind it
@@ -123,6 +124,10 @@ def _prepare(model, batch):
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+
+
+@torch.no_grad()
+def _freeze_norms(model, batch):
     # BatchNorm in training is no function of one row. It is frozen, with statistics that suit the weights.
     if norms := [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]:
         for norm in norms:

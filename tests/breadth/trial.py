@@ -12,6 +12,7 @@ import torch
 
 from pipehelper import Pipeline
 from pipehelper.runtime.memory.parameters import ParameterStore
+from tests.breadth.rows import own_loss
 from tests.support import gradients
 
 CHUNKS, STEPS = 4, 2  # the first step probes
@@ -35,10 +36,6 @@ class Outcome:
     warnings: list[str] = dataclasses.field(default_factory=list)
     path: list[int] = dataclasses.field(default_factory=list)  # the stages, in the order visited
     misplaced: list[str] = dataclasses.field(default_factory=list)  # untied weights that every step copies
-
-
-def own_loss(model, batch):
-    return model(**batch).loss
 
 
 def trial(model, batch, devices, compute_loss=own_loss, **options):

@@ -1,6 +1,7 @@
 """Real architectures, unmodified. benchmarks/breadth.py tries all that transformers lists."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 from pipehelper import Pipeline
+from tests.breadth.cases import build_case
+from tests.breadth.checked import checked_trial, expectations, rows_are_independent
 from tests.breadth.models import build
+from tests.breadth.rows import case_of
 from tests.breadth.trial import Verdict, differences, trial
 from tests.support import assert_same_gradients, assert_trains_like_unsplit, gradients, mlp, squared_error
 
@@ -53,6 +57,66 @@ def test_the_trial_notices_one_small_gradient():
     loss, expected = torch.ones(()), {"large": torch.ones(4), "small": torch.full((4,), 1e-3)}
     found = {**expected, "small": expected["small"] * 1.01}
     assert differences(loss, found, loss, expected) == ["small is off by 1.00%"]
+
+
+# A class for each task of the checked sweep, and whether its rows are independent.
+CHECKED = [
+    ("ctc", "Wav2Vec2ForCTC", True),  # a loss that is summed, not averaged
+    ("speech", "WhisperForConditionalGeneration", True),
+    ("detection", "YolosForObjectDetection", True),  # a list of labels, and a mean over all boxes
+    ("segmentation", "EomtForUniversalSegmentation", True),
+    ("segmentation", "SegformerForSemanticSegmentation", False),  # BatchNorm in training
+    ("contrastive", "CLIPModel", False),
+    ("image-text", "LlavaForConditionalGeneration", True),
+    ("diffusers", "FluxTransformer2DModel", True),  # positions that all rows share
+    ("diffusers", "UNet2DModel", True),
+]
+
+
+@pytest.mark.parametrize(("task", "name", "independent"), CHECKED)
+def test_checked_architecture_is_right_and_overlaps_where_it_can(task, name, independent, accelerators):
+    case = build_case(task, name)
+    assert rows_are_independent(case) == independent
+    finding = checked_trial(case, expectations(case), accelerators)
+    assert (finding.verdict, finding.detail) == (Verdict.MATCHES, "")
+    assert finding.overlapped or not independent
+
+
+class Slow(nn.Linear):
+    def forward(self, x):
+        time.sleep(0.005)  # so that chunks that may overlap do, however busy the machine is
+        return super().forward(x)
+
+
+def regression(compute_loss):
+    model = nn.Sequential(*(Slow(8, 8) for _ in range(4)))
+    return case_of(model, lambda size: {"input": torch.randn(1, 8)}, compute_loss=compute_loss)
+
+
+def test_the_checked_trial_notices_a_wrong_result_in_either_step(accelerators):
+    case = regression(lambda model, batch: model(**batch).mean(0).square().sum())
+    finding = checked_trial(case, expectations(case), accelerators, check=False)
+    assert finding.verdict is Verdict.WRONG
+    assert "step 1: loss" in finding.detail
+    assert "step 2: loss" in finding.detail
+
+
+@pytest.mark.parametrize("serial", [False, True])
+def test_the_checked_trial_notices_chunks_that_run_one_at_a_time(serial, accelerators):
+    def compute_loss(model, batch):
+        if serial:  # state that the first stage leaves for the last
+            model.latest = batch["input"]
+        return model(**batch).square().mean()
+
+    case = regression(compute_loss)
+    finding = checked_trial(case, expectations(case), accelerators, check=False)
+    assert (finding.verdict, finding.overlapped) == (Verdict.MATCHES, not serial)
+
+
+def test_the_checked_trial_notices_a_batch_that_is_not_cut(accelerators):
+    case = regression(lambda model, batch: model(**batch).square().mean())
+    case.batches[1] = {"input": case.batches[1]["input"][:1]}
+    assert not checked_trial(case, expectations(case), accelerators, check=False).overlapped
 
 
 class Residual(nn.Module):

@@ -1,0 +1,106 @@
+"""Try one class in a process of its own, so that a crash, a hang or a huge model costs only that class."""
+
+import copy
+import dataclasses
+import gc
+import multiprocessing
+import resource
+import traceback
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree
+
+from tests import vdev
+from tests.breadth.cases import build_case
+from tests.breadth.checked import Finding, checked_trial, expectations, rows_are_independent
+from tests.breadth.models import DoesNotRun, build
+from tests.breadth.trial import Outcome, Verdict, trial
+
+DEVICES = [f"vdev:{index}" for index in range(4)]
+PATIENCE, MOST_BYTES = 120, 8 * 2**30
+
+
+def isolated(attempt, *arguments):
+    """The last of the reports that `attempt` yields in a child, so a crash is put down to its phase."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def work():
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+        vdev.install(len(DEVICES))  # not before the fork: it starts autograd's threads
+        for report in attempt(*arguments):
+            sender.send(report)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(PATIENCE)
+    child.kill()
+    reports = []
+    while receiver.poll():
+        reports.append(receiver.recv())
+    if not reports:
+        raise SystemExit("The virtual devices could not be installed.")
+    return reports[-1]
+
+
+def attempt_unchecked(name):
+    yield Outcome(Verdict.LEFT_OUT, "it crashed or hung")
+    try:
+        model, batch = build(name)
+    except DoesNotRun as error:
+        yield Outcome(Verdict.LEFT_OUT, str(error))
+        return
+    yield Outcome(Verdict.RAISED, "it crashed or hung")
+    try:
+        outcome = _judge(
+            lambda: trial(copy.deepcopy(model), batch, DEVICES),
+            lambda: trial(copy.deepcopy(model).double(), _doubled(batch), DEVICES),
+        )
+    except Exception as error:
+        outcome = Outcome(Verdict.RAISED, _describe(error))
+    yield outcome
+
+
+def attempt_checked(task, name):
+    yield Finding(Verdict.LEFT_OUT, "it crashed or hung")
+    try:
+        case = build_case(task, name)
+        expected, independent = expectations(case), rows_are_independent(case)
+    except Exception as error:
+        yield Finding(Verdict.LEFT_OUT, str(error) if isinstance(error, DoesNotRun) else _describe(error))
+        return
+    yield Finding(Verdict.RAISED, "it crashed or hung", independent)
+    try:
+        finding = _judge(lambda: checked_trial(case, expected, DEVICES), lambda: _checked_in_float64(case))
+    except Exception as error:
+        finding = Finding(Verdict.RAISED, _describe(error))
+    yield dataclasses.replace(finding, independent=independent)
+
+
+def _checked_in_float64(case):
+    case = dataclasses.replace(case, model=copy.deepcopy(case.model).double(), batches=_doubled(case.batches))
+    return checked_trial(case, expectations(case), DEVICES)
+
+
+def _judge(in_float32, in_float64):
+    report = in_float32()
+    if report.verdict is Verdict.WRONG:  # rounding that tips one ReLU can move a gradient by percents
+        try:
+            if (exact := in_float64()).verdict is not Verdict.WRONG:
+                report = dataclasses.replace(exact, detail=f"in float64; in float32, {report.detail}")
+        except Exception as error:  # an error here must not hide that the result was wrong
+            report.detail += f"; in float64, {_describe(error)}"
+    gc.collect()  # some races show only when memory is freed
+    if races := vdev.take_races():
+        report = dataclasses.replace(report, verdict=Verdict.WRONG, detail=races[0])
+    return report
+
+
+def _doubled(batch):
+    return _pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, batch)
+
+
+def _describe(error):
+    where = traceback.extract_tb(error.__traceback__)
+    place = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in where[:-6:-1])
+    return f"{type(error).__name__}: {error} ({place})"
