@@ -1,1 +1,1 @@
-"""Tiny models of transformers' and diffusers' architectures, shared by benchmarks/breadth.py and the tests."""
+"""Tiny models of real architectures, shared by benchmarks/breadth.py and the tests."""

@@ -82,10 +82,10 @@ def fixed_points():
     draw = torch.rand
 
     def rand(*shape, **options):
-        if len(shape) != 3 or shape[-1] != 2:
-            return draw(*shape, **options)
-        points = draw(shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
-        return points.repeat(shape[0], 1, 1).to(**options)
+        drawn = draw(*shape, **options)  # in any case, so that a pipeline sees the model draw
+        if drawn.ndim == 3 and drawn.shape[-1] == 2:
+            drawn[:] = torch.arange(1, drawn.shape[1] + 1)[:, None] * torch.tensor([2**0.5, 3**0.5]) % 1
+        return drawn
 
     with mock.patch.object(torch, "rand", rand):
         yield

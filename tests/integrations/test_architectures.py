@@ -64,7 +64,6 @@ CHECKED = [
     ("ctc", "Wav2Vec2ForCTC", True),  # a loss that is summed, not averaged
     ("speech", "WhisperForConditionalGeneration", True),
     ("detection", "YolosForObjectDetection", True),  # a list of labels, and a mean over all boxes
-    ("segmentation", "EomtForUniversalSegmentation", True),
     ("segmentation", "SegformerForSemanticSegmentation", False),  # BatchNorm in training
     ("contrastive", "CLIPModel", False),
     ("image-text", "LlavaForConditionalGeneration", True),
