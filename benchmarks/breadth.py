@@ -45,10 +45,13 @@ COUNTED = {
 }
 
 
-def warm_up():
+def warm_up(check):
     """Do once what every child would repeat: the common imports, and the search for a schedule."""
     for name in ("LlamaModel", "BertModel"):
         getattr(transformers, name)
+    if check:
+        for name in ("UNet2DConditionModel", "FluxTransformer2DModel"):
+            getattr(diffusers, name)
     schedules.auto(range(len(DEVICES)), CHUNKS, schedules.Costs())
     gc.freeze()
 
@@ -166,7 +169,7 @@ def main():
     for library in (transformers, diffusers):
         library.logging.set_verbosity(library.logging.CRITICAL)
     warnings.simplefilter("ignore")
-    warm_up()
+    warm_up(options.check)
     for key in keys:
         if options.failures and key in reports and is_settled(reports[key]):
             continue

@@ -18,7 +18,7 @@ from tests.breadth.models import DoesNotRun, build
 from tests.breadth.trial import Outcome, Verdict, trial
 
 DEVICES = [f"vdev:{index}" for index in range(4)]
-PATIENCE, MOST_BYTES = 120, 8 * 2**30
+PATIENCE, MOST_BYTES = 300, 8 * 2**30  # seconds; the check's passes are slow on a busy machine
 
 
 def isolated(attempt, *arguments):

@@ -26,6 +26,7 @@ def sounds(model):
         yield lambda size: _sound("input_features", size, FRAMES, after=(bins,))
         yield lambda size: _sound("input_features", size, FRAMES, before=(bins,))
         yield lambda size: _sound("input_features", size, FRAMES, after=(WIDTH,))  # already embedded
+        yield lambda size: _sound("input_features", size, FRAMES, after=(4 * bins,))  # stacked frames
         yield lambda size: _sound("input_features", size, FRAMES, before=(1,), after=(bins,))
 
 
