@@ -9,6 +9,7 @@ import itertools
 import warnings
 
 import torch
+from torch.utils import _pytree
 
 from pipehelper import Pipeline
 from pipehelper.schedules.schedule import F
@@ -29,14 +30,14 @@ class Finding:
 
 
 @fixed_points()
-def expectations(case):
+def expectations(case, device="cpu"):
     """The loss and gradients of each whole batch on one device."""
-    model, steps = copy.deepcopy(case.model), []
-    for batch in case.batches:
+    model, steps = copy.deepcopy(case.model).to(device), []
+    for batch in _pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), case.batches):
         model.zero_grad()
         loss = case.compute_loss(model, copy.deepcopy(batch))
         loss.backward()
-        steps.append((loss.detach(), gradients(model)))
+        steps.append((loss.detach().cpu(), gradients(model)))
     return steps
 
 

@@ -54,7 +54,7 @@ def attempt_unchecked(name):
     try:
         outcome = _judge(
             lambda: trial(copy.deepcopy(model), batch, DEVICES),
-            lambda: trial(copy.deepcopy(model).double(), _doubled(batch), DEVICES),
+            {"in float64": lambda: trial(copy.deepcopy(model).double(), _doubled(batch), DEVICES)},
         )
     except Exception as error:
         outcome = Outcome(Verdict.RAISED, _describe(error))
@@ -70,8 +70,13 @@ def attempt_checked(task, name):
         yield Finding(Verdict.LEFT_OUT, str(error) if isinstance(error, DoesNotRun) else _describe(error))
         return
     yield Finding(Verdict.RAISED, "it crashed or hung", independent)
+    retries = {
+        "in float64": lambda: _checked_in_float64(case),
+        # Some losses cannot run in float64, and a device may round otherwise than the CPU.
+        "against one virtual device": lambda: checked_trial(case, expectations(case, DEVICES[0]), DEVICES),
+    }
     try:
-        finding = _judge(lambda: checked_trial(case, expected, DEVICES), lambda: _checked_in_float64(case))
+        finding = _judge(lambda: checked_trial(case, expected, DEVICES), retries)
     except Exception as error:
         finding = Finding(Verdict.RAISED, _describe(error))
     yield dataclasses.replace(finding, independent=independent)
@@ -82,14 +87,17 @@ def _checked_in_float64(case):
     return checked_trial(case, expectations(case), DEVICES)
 
 
-def _judge(in_float32, in_float64):
-    report = in_float32()
-    if report.verdict is Verdict.WRONG:  # rounding that tips one ReLU can move a gradient by percents
+def _judge(run, retries):
+    """Rounding that tips one ReLU can move a gradient by percents. So a difference must survive `retries`."""
+    report = run()
+    for how, retry in retries.items():
+        if report.verdict is not Verdict.WRONG:
+            break
         try:
-            if (exact := in_float64()).verdict is not Verdict.WRONG:
-                report = dataclasses.replace(exact, detail=f"in float64; in float32, {report.detail}")
+            if (again := retry()).verdict is not Verdict.WRONG:
+                report = dataclasses.replace(again, detail=f"{how}; at first, {report.detail}")
         except Exception as error:  # an error here must not hide that the result was wrong
-            report.detail += f"; in float64, {_describe(error)}"
+            report.detail += f"; {how}, {_describe(error)}"
     gc.collect()  # some races show only when memory is freed
     if races := vdev.take_races():
         report = dataclasses.replace(report, verdict=Verdict.WRONG, detail=races[0])

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.breadth import summarise_checked
 from pipehelper import Pipeline
 from tests.breadth.cases import build_case
-from tests.breadth.checked import checked_trial, expectations, rows_are_independent
+from tests.breadth.checked import Finding, checked_trial, expectations, rows_are_independent
 from tests.breadth.models import build
 from tests.breadth.rows import case_of
 from tests.breadth.trial import Verdict, differences, trial
@@ -116,6 +117,20 @@ def test_the_checked_trial_notices_a_batch_that_is_not_cut(accelerators):
     case = regression(lambda model, batch: model(**batch).square().mean())
     case.batches[1] = {"input": case.batches[1]["input"][:1]}
     assert not checked_trial(case, expectations(case), accelerators, check=False).overlapped
+
+
+@pytest.mark.parametrize(
+    ("others", "passes"),
+    [
+        ([Finding(Verdict.MATCHES, independent=True)], True),
+        ([Finding(Verdict.MATCHES, independent=True), Finding(Verdict.RAISED, independent=True)], False),
+        ([Finding(Verdict.MATCHES)] * 5, True),
+        ([Finding(Verdict.WRONG)], False),
+    ],
+)
+def test_the_checked_sweep_fails_on_a_wrong_result_or_too_little_overlap(others, passes):
+    findings = [*[Finding(Verdict.MATCHES, independent=True, overlapped=True)] * 9, *others]
+    assert summarise_checked({f"ctc/{index}": one for index, one in enumerate(findings)}) == passes
 
 
 class Residual(nn.Module):
