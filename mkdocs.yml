@@ -6,6 +6,8 @@ theme:
 nav:
   - index.md
   - training.md
+  - check.md
+  - state.md
   - batches.md
   - placement.md
   - resume.md

@@ -19,7 +19,7 @@ from pipehelper.check.noise import Rows
 from pipehelper.check.subjects import Comparison, Differs, Loss, Subject, Undecided
 from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.check.verdicts import Fits, Verdict, Way
-from pipehelper.loss.candidates import Counts
+from pipehelper.loss.candidates import Counts, Weighting
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.instrument.wrappers import Redirect
 from pipehelper.runtime.state.carried import CarriedState
@@ -28,6 +28,7 @@ InnerCalls = Callable[[Engine, dict[str, None]], Redirect]
 """Gives what checks and cuts the calls inside a whole run. It adds the names of those it cuts to the dict."""
 
 _MOST_READINGS = 8
+_NOISE = "It draws random numbers that its chunks cannot share."
 
 
 class TooLarge(Exception):
@@ -45,7 +46,7 @@ class Examination:
         subject: What to check.
         trial: In which to run it.
         earlier: The verdict that is to be replaced, if any.
-        inner_calls: Gives a function that checks and cuts the calls inside it, and names those that it cuts.
+        inner_calls: For the calls inside it, if those may be cut where it cannot.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Examination:
         subject: Subject,
         trial: Trial,
         earlier: Verdict | None,
-        inner_calls: Callable[[dict[str, None]], Redirect],
+        inner_calls: InnerCalls | None,
     ) -> None:
         self._subject, self._trial, self._inner_calls = subject, trial, inner_calls
         self._earlier: Mapping[Path, Fits] = {} if earlier is None else earlier.fits
@@ -90,11 +91,17 @@ class Examination:
         self._plain = self._plain or (sample.whole, reference)
         if isinstance(subject, Loss):
             self._require_separate_backward_passes()
+        if reference.noise.has_single_draws:
+            raise Differs(_NOISE)
         with _failures_as("In chunks it raises"):
             comparison = Comparison(
                 trial, sample, reference, counts, candidates, self._earlier, batch.is_call
             )
             verdict = subject.prove_cut(comparison)
+        if (
+            name := trial.engine.facts.auxiliary_loss()
+        ) is not None:  # it may be small enough to pass for rounding
+            raise Differs(f"The model's {name} is a loss over the whole batch.")
         for path, fits in verdict.fits.items():
             # Another check of this batch is worth making only while each strikes some weighting out.
             if path in self._earlier and fits.refuted == self._earlier[path].refuted:
@@ -103,12 +110,12 @@ class Examination:
         return replace(verdict, layout=batch.layout, saw_zero_gradient=has_zeros)
 
     def _sample_that_fits(
-        self, batch: MarkedBatch, counts: Counts, weightings: Any
+        self, batch: MarkedBatch, counts: Counts, weightings: list[Weighting]
     ) -> tuple[samples.Sample, Reference]:
         attempts = [(size, False) for size in samples.sizes(batch)]
         attempts += [(2, True)] * bool(self._trial.engine.plan.recomputed)
         for size, recompute in attempts:
-            sample = samples.choose(batch, size, counts, weightings)
+            sample = samples.choose(batch, size, counts, weightings, is_first=not self._earlier)
             try:
                 return sample, self._trial.reference(self._subject, sample.whole, recompute)
             except torch.OutOfMemoryError as error:
@@ -118,13 +125,16 @@ class Examination:
     def _require_separate_backward_passes(self) -> None:
         if self._trial.has_outer_graph:
             raise Differs("It uses a tensor whose graph all chunks would share.")
-        parameters = self._trial.engine.model.named_parameters()
-        if name := next((name for name, each in parameters if each in self._trial.hooked), None):
+        if self._trial.hooked:
+            names: dict[Any, str] = {each: name for name, each in self._trial.engine.model.named_parameters()}
+            name = names.get(self._trial.hooked[0], "a tensor outside the model")
             raise Differs(f"A hook waits for the gradient of {name}, and would run for every chunk.")
 
     def _inner(self, cause: str) -> Verdict:
         """Whether the subject can run whole while the calls inside it are cut."""
         subject, trial, names = self._subject, self._trial, dict[str, None]()
+        if self._inner_calls is None:
+            return Verdict(Way.WHOLE, cause)
         if self._plain is None:
             batch = subject.batch.whole().chunks[0]
             self._plain = batch, trial.reference(subject, batch, bool(trial.engine.plan.recomputed))
@@ -137,7 +147,7 @@ class Examination:
 
         try:
             with _failures_as(""):
-                cut_call, within = self._inner_calls(names), subject.module
+                cut_call, within = self._inner_calls(trial.engine, names), subject.module
                 outcome = trial.outcome(
                     lambda: whole.run(
                         trial.engine, run, copy_of(batch), cut_call, moves_batch=True, within=within
@@ -149,11 +159,7 @@ class Examination:
         return Verdict(Way.INNER, cause, inner=list(names)) if is_right else Verdict(Way.WHOLE, cause)
 
     def _explained(self, cause: str) -> str:
-        if self._plain is not None and self._plain[1].noise.is_unmatched:
-            return (
-                "It draws random numbers that cannot be given to its chunks too, so they cannot be compared."
-            )
-        return cause
+        return _NOISE if self._plain is not None and self._plain[1].noise.is_unmatched else cause
 
 
 @contextmanager

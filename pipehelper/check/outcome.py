@@ -27,13 +27,14 @@ class Digest:
 
     shape: torch.Size
     values: Tensor
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, tensor: Tensor) -> Digest:
         tensor = tensor.detach().to_padded_tensor(0) if tensor.is_nested else tensor.detach().to_dense()
         if tensor.is_floating_point() and tensor.dim():
             tensor = torch.where(tensor.abs() < min(_HUGE, torch.finfo(tensor.dtype).max), tensor, 0)
-        return cls(tensor.shape, folded(tensor))
+        return cls(tensor.shape, folded(tensor), tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,12 @@ def folded(tensor: Tensor) -> Tensor:
         return flat.cpu().double()
     wide = torch.promote_types(flat.dtype, torch.float32)
     body, tail = flat.split([len(flat) - len(flat) % _WIDTH, len(flat) % _WIDTH])
-    sums = body.view(-1, _WIDTH).sum(0, dtype=wide) + functional.pad(tail.to(wide), (0, _WIDTH - len(tail)))
+    # Without signs, what all the numbers have in common would add up and drown their differences.
+    signs = torch.randint(
+        2, (len(body) // _WIDTH, 1), generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    signed = body.view(-1, _WIDTH) * (2 * signs - 1).to(body.device, torch.int8)
+    sums = signed.sum(0, dtype=wide) + functional.pad(tail.to(wide), (0, _WIDTH - len(tail)))
     return sums.cpu().double()
 
 
