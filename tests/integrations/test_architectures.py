@@ -104,11 +104,14 @@ def test_the_checked_trial_notices_a_wrong_result_in_either_step(accelerators):
 @pytest.mark.parametrize("serial", [False, True])
 def test_the_checked_trial_notices_chunks_that_run_one_at_a_time(serial, accelerators):
     def compute_loss(model, batch):
-        if serial:  # state that the first stage leaves for the last
-            model.latest = batch["input"]
-        return model(**batch).square().mean()
+        calls = model.calls
+        loss = model(**batch).square().mean()
+        if serial:  # the next chunk starts by reading what this one writes last
+            model.calls = calls + 1
+        return loss
 
     case = regression(compute_loss)
+    case.model.calls = 0
     finding = checked_trial(case, expectations(case), accelerators, check=False)
     assert (finding.verdict, finding.overlapped) == (Verdict.MATCHES, not serial)
 
