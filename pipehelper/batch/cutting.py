@@ -270,10 +270,12 @@ def _main_without_tensors(
         raise ValueError("The batch is empty. Pass at least one tensor.")
     if callable(most) or most == 1:
         return None
-    if (main := lists.main_without_tensors()) is not None:
+    main = lists.main_without_tensors()
+    # Nothing but integers is most likely a tokenizer's output that was meant to be tensors.
+    if main is not None and not all(type(leaf) is int for leaf in leaves(batch)):
         return main
     Cutter([1, 1], None, call=call).cut(batch)  # an object that cannot be cut is the better explanation
     raise ValueError(
-        f"The batch has no tensor with rows to cut into {most} chunks. Wrap a list that has one item for "
-        "each row in PerRow(...), cut the batch yourself and pass Chunks([...]), or use a single chunk."
+        f"The batch has no tensor with rows to cut into {most} chunks. Turn lists into tensors, wrap one "
+        "that has an item for each row in PerRow(...), pass your own Chunks([...]), or use a single chunk."
     )

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,11 +31,17 @@ from pipehelper.calls.functions import (
     variables_of,
 )
 
-__all__ = ["kind_of_call", "magnitude", "variables_of"]
+__all__ = ["Unread", "kind_of_call", "magnitude", "variables_of"]
 
 _MOST_DEPTH = 24
 _MOST_CHOICES = 16
 _ROUTINES = (FunctionType, MethodType, BuiltinFunctionType, partial)
+
+
+class Unread(NamedTuple):
+    """Holds a function that is no part of a kind, since the caller tells its kinds apart by itself."""
+
+    function: Callable[..., Any]
 
 
 def kind_of_call(function: Callable[..., Any] | None, pieces: Cut) -> Hashable:
@@ -110,7 +116,7 @@ class _Settings:
 
     def of(self, value: Any, keys: Sequence[str] = (), depth: int = 0, owner: Any = None) -> Hashable:
         """`keys` are what the code at hand may read of an object. `owner` is the `self` of a method."""
-        if value is None or isinstance(value, (str, int, float, Tensor, type, ModuleType, enum.Enum)):
+        if value is None or isinstance(value, (str, int, float, Tensor, type, ModuleType, enum.Enum, Unread)):
             return _setting(value)
         visit = id(value), id(owner), None if isinstance(value, _ROUTINES) else keys
         if depth > _MOST_DEPTH or visit in self._seen:

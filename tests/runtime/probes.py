@@ -38,10 +38,7 @@ class Script:
     """The action of some probes, which a test may change between steps without touching the model."""
 
     def __init__(self):
-        actions = [lambda *_: None]  # in a closure, because a callable object's attributes count as state
-        self._get, self._set = lambda: actions[0], lambda action: actions.__setitem__(0, action)
-
-    action = property(lambda self: self._get(), lambda self, action: self._set(action))
+        self.action = lambda *_: None
 
     def __call__(self, *where):
         self.action(*where)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pipehelper._numbers import whole_number
 from pipehelper.batch import Chunks
+from pipehelper.calls.kinds import Unread
 from pipehelper.integrations.apex import state
 from pipehelper.integrations.apex.calculators import check_replicas
 from pipehelper.integrations.apex.microbatches import microbatches_of_step
@@ -112,10 +113,13 @@ def _step(
     chunks = Chunks({"number": number, "batch": piece} for number, piece in enumerate(pieces))
     reports: list[Any] = [None] * len(pieces)
     partial = num_micro_batches_with_partial_activation_checkpoints
+    step = Unread(
+        forward_step_func
+    )  # Megatron's reads its script's arguments and timers, which keep changing
 
     def visit(place: state.Place, stage: nn.Module, number: int, piece: Any) -> Any:
         flag = () if partial is None else (_checkpoints_all(place, number, len(pieces), partial),)
-        result = forward_step_func(piece, stage, *flag)
+        result = step.function(piece, stage, *flag)
         output, loss_func = _pair(result, "forward_step_func", "(output, loss_func)")
         if not place.is_last:
             return output

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from functools import partial
 from itertools import chain, compress
 from operator import ne
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Generator, Tensor, nn
@@ -37,22 +38,25 @@ class Change(NamedTuple):
         how: The kind of change.
         attribute: The attribute that any code has to read to get at it, if there is such a one.
         plain_key: The last part of the name, if it is an attribute whose values are numbers or the like.
+        is_callback: Whether an object other than a module has had one function replaced by another.
     """
 
     name: str
     how: How = How.ITEMS
     attribute: Attribute | None = None
     plain_key: str | None = None
+    is_callback: bool = False
 
 
 class _Held:
     """What a table held. Parameters and modules are known by their ids alone."""
 
-    __slots__ = ("ids", "is_registry", "keys", "length", "table", "values", "version")
+    __slots__ = ("ids", "is_modules", "is_registry", "keys", "length", "table", "values", "version")
 
     def __init__(self, table: Table) -> None:
         owner = table.owner() if table.owner else None
-        self.table, self.is_registry = table, isinstance(owner, nn.Module) and table.live is not vars(owner)
+        self.table, self.is_modules = table, owner is None or isinstance(owner, nn.Module)
+        self.is_registry = isinstance(owner, nn.Module) and table.live is not vars(owner)
         self.read()
 
     def read(self) -> None:
@@ -85,7 +89,9 @@ class _Held:
             was, value = old.get(key, (id(ABSENT), ABSENT)), now.get(key, ABSENT)
             if not _is_unchanged(was, value):
                 is_plain = how is How.SET and all(x is ABSENT or type(x) in SCALARS for x in (was[1], value))
-                yield Change(qualify(table.name, key), how, table.attribute(key), key if is_plain else None)
+                is_callback = type(was[1]) is type(value) is FunctionType and not self.is_modules
+                name, plain_key = qualify(table.name, key), key if is_plain else None
+                yield Change(name, how, table.attribute(key), plain_key, is_callback)
 
 
 class _Tables:
@@ -166,10 +172,12 @@ class Snapshot:
         return self._set_in(touched) if (touched := self._glanced.touched()) else []
 
     def changes_between_calls(self) -> list[Change]:
-        """What was set. Writes to tensors, as by an optimizer, are accepted."""
+        """What was set. Writes to tensors, as by an optimizer, are accepted, and so are new callbacks."""
         self._tensors = self._read_tensors()
-        if not (changes := self._set_in(touched := self._all.touched())):
+        changes = self._set_in(touched := self._all.touched())
+        if all(change.is_callback for change in changes):
             self._accept(touched)
+            return []
         return changes
 
     def put_back(self, replays: bool) -> list[Table]:
