@@ -179,6 +179,8 @@ class Pipeline:
     ) -> StepResult:
         """Add the batch's gradient to `.grad`: exactly what a weighted loop over its chunks would add.
 
+        With `check`, it is the plain model's on the whole batch, whatever the loss.
+
         Under `torch.no_grad()` it only evaluates the loss. After an error, part of the gradient may have been
         added, so call `zero_grad()` before trying again.
 
@@ -221,15 +223,14 @@ class Pipeline:
 
         def compare() -> Verification:
             most = _most_chunks(self.plan, as_if_large=True)
-            with torch.enable_grad():
-                if not self._checks:
-                    return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
-                with CheckedSteps(CheckedCalls(engine, most)).prepared(
-                    batch, loss, weight, Scaling()
-                ) as step:
-                    return verify(engine, batch, step, loss)
+            if not self._checks:
+                return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
+            steps = CheckedSteps(CheckedCalls(engine, most))
+            with steps.prepared(batch, loss, weight, Scaling()) as step:
+                return verify(engine, batch, step, loss)
 
-        return engine.exclusively(compare)
+        with torch.enable_grad():
+            return engine.exclusively(compare)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Record the steps inside a `with` block."""

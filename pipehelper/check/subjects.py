@@ -161,6 +161,9 @@ class Loss(Subject):
         comparison.prefer(record.loss)
         same = (each for each in comparison.candidates if comparison.weights(each) == record.weights)
         self.default = next(same, None)
+        comparison.candidates.sort(
+            key=lambda each: each != self.default
+        )  # so that a normalizer keeps its unit
         dtype = None if expected.gradients else expected.outputs[()].dtype
         attempts = [record.weights, comparison.weights(Basis.ROWS)]
         for count_shares in attempts if has_count(comparison.sample.whole) else attempts[:1]:

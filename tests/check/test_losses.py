@@ -114,6 +114,11 @@ def test_a_first_batch_without_padding_settles_nothing(name):
     assert_steps_match(LanguageModel(2), CPU, [full, full, tokens(), tokens()], LOSSES[name])
 
 
+def test_a_batch_without_padding_still_weighs_its_labels():
+    batch = {**tokens(), "labels": tokens()["ids"]}
+    assert checked(LanguageModel(2), CPU).forward_backward(batch, masked_mean).weight == 54
+
+
 def test_padding_that_only_the_last_rows_of_a_large_batch_have():
     batch = {**tokens(64), "labels": tokens(64)["ids"]}
     batch["labels"][61:, 1:] = -100

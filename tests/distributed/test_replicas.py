@@ -94,6 +94,37 @@ def test_every_schedule(group, schedule):
     assert_step(pipe, reference, batch, share(batch, group))
 
 
+@on_ranks(2)
+def test_the_check_keeps_the_replicas_in_step(group):
+    def mean_of_rows(model, batch):
+        each = functional.cross_entropy(
+            model(batch["ids"]).transpose(1, 2), batch["labels"], reduction="none"
+        )
+        return (each.sum(1) / (batch["labels"] >= 0).sum(1)).mean()
+
+    pipe, reference = replicate(LanguageModel(4), group, check=True)
+    batch = tokens()
+    assert_step(pipe, reference, batch, share(batch, group))
+    assert not pipe.fallbacks
+    with pytest.warns(UserWarning, match="the replicas are not"):
+        pipe.forward_backward(share(batch, group), mean_of_rows)
+
+
+@on_ranks(2)
+def test_a_loss_that_is_taken_whole_is_averaged_over_the_replicas(group):
+    def spread(model, batch):
+        return model(batch[0]).var(0).mean()
+
+    pipe, reference = replicate(mlp(4), group, check=True)
+    batch = pairs()
+    with pytest.warns(UserWarning, match="runs on the whole batch"):
+        result = pipe.forward_backward(share(batch, group), spread)
+    expected = (spread(reference, [batch[0][:3]]) + 2 * spread(reference, [batch[0][3:]])) / 3
+    expected.backward()
+    torch.testing.assert_close(result.loss, expected.detach())
+    assert_same_gradients(pipe.model, reference)
+
+
 @on_ranks(1, 3)
 def test_replicas_may_be_placed_differently(group):
     devices, balance = [(CPUS, [1, 3]), (["cpu"], None), (["cpu"] * 3, [2, 1, 1])][group.rank()]
