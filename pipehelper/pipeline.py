@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from pipehelper import _torch
 from pipehelper.batch import Cut, cut
 from pipehelper.calls import generation, inference, training
+from pipehelper.calls.chunk_count import chunk_count
 from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, StepResult
 from pipehelper.check.calls import CheckedCalls
 from pipehelper.check.formulas import NewFormula
 from pipehelper.check.layouts import MostChunks, has_chunks
 from pipehelper.check.steps import CheckedSteps, Weight
 from pipehelper.check.verification import Verification, verify
-from pipehelper.placement import Plan, default_chunks, make_plan, most_chunks, place, remove_dispatch_hooks
+from pipehelper.placement import Plan, make_plan, place, remove_dispatch_hooks
 from pipehelper.replicas import Replicas, Startup, has_no_rows, wrappers
 from pipehelper.runtime.engine import Engine, refuse_takeover_from_inside
 from pipehelper.runtime.instrument.install import open_links
@@ -141,7 +142,7 @@ class Pipeline:
         self._replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
         rank = 0 if self._replicas is None else self._replicas.rank
         self._engine = Engine(model, plan, links, timeout, rank, harmless)
-        self._checks, self._checked_calls = check, CheckedCalls(self._engine, _most_chunks(plan))
+        self._checks, self._checked_calls = check, CheckedCalls(self._engine, chunk_count(self._engine))
         self._checked_steps = CheckedSteps(self._checked_calls)
         wrappers.guard(self, model)
 
@@ -222,7 +223,7 @@ class Pipeline:
         engine, loss = self._engine, compute_loss or training.default_loss
 
         def compare() -> Verification:
-            most = _most_chunks(self.plan, as_if_large=True)
+            most = chunk_count(engine, as_if_large=True)
             if not self._checks:
                 return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
             steps = CheckedSteps(CheckedCalls(engine, most))
@@ -313,17 +314,8 @@ class Pipeline:
     def _cut(self, batch: Any, call: bool = False, most: MostChunks | None = None) -> Cut:
         main_input, on_doubt = getattr(self.model, "main_input_name", None), self._engine.warnings.once
         return cut(
-            batch, most or _most_chunks(self.plan), main_input=main_input, call=call, on_doubt=on_doubt
+            batch, most or chunk_count(self._engine), main_input=main_input, call=call, on_doubt=on_doubt
         )
-
-
-def _most_chunks(plan: Plan, as_if_large: bool = False) -> MostChunks:
-    busy = list({stage.worker: stage.device for stage in plan.stages}.values())
-
-    def by_default(main: Tensor) -> int:
-        return most_chunks(busy) if as_if_large else default_chunks(main, busy, plan.layer_parameters)
-
-    return plan.chunks or by_default
 
 
 def _names_of_state(given: str | Iterable[str]) -> tuple[str, ...]:
