@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pipehelper.check.verification import Verification
     from pipehelper.checkpoint import load_checkpoint, save_checkpoint
     from pipehelper.helper import PipelineHelper, PipelineWorkItem
+    from pipehelper.parallel import parallelize
     from pipehelper.pipeline import Pipeline
     from pipehelper.placement import Plan
     from pipehelper.runtime.timing.profile import Profile
@@ -32,6 +33,7 @@ __all__ = [
     "Whole",
     "__version__",
     "load_checkpoint",
+    "parallelize",
     "save_checkpoint",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "batch_size": ("ConstantBatchSize", "RampUpBatchSize"),
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
     "helper": ("PipelineHelper", "PipelineWorkItem"),
+    "parallel": ("parallelize",),
     "pipeline": ("Pipeline",),
     "placement": ("Plan",),
     "runtime.timing.profile": ("Profile",),

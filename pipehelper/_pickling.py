@@ -28,6 +28,9 @@ _CLASSES = {
     "linear": "runtime.layers.linear.LinearForward",
     "instrumentation": "runtime.instrument.instrumentation.Instrumentation",
     "wrapper": "runtime.instrument.wrappers.ModuleWrapper",
+    "generate": "runtime.instrument.methods.Generate",
+    "keep placement": "runtime.instrument.methods.KeepPlacement",
+    "router": "parallel._Router",
 }
 _NAMES = {f"pipehelper.{path}": name for name, path in _CLASSES.items()}
 

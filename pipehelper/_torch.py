@@ -48,6 +48,16 @@ def move_own_tensors(module: nn.Module, device: torch.device | str) -> None:
     nn.Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
 
 
+APPLY = "_apply"  # the method of a module that converts all its tensors
+
+
+def conversion(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
+    """The device, dtype and memory format that these arguments of `Tensor.to` ask for."""
+    kwargs.pop("copy", None)
+    device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype, layout
+
+
 def share_memory(a: Tensor, b: Tensor) -> bool:
     dense = a.layout is b.layout is torch.strided
     return dense and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]

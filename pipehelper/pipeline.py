@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from numbers import Real
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.batch import Cut, cut
+from pipehelper.batch import Cut, cut, leaves
+from pipehelper.batch.containers import is_cache
 from pipehelper.calls import generation, inference, training
 from pipehelper.calls.chunk_count import chunk_count
 from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, StepResult
@@ -22,16 +24,20 @@ from pipehelper.check.layouts import MostChunks, has_chunks
 from pipehelper.check.steps import CheckedSteps, Weight
 from pipehelper.check.verification import Verification, verify
 from pipehelper.placement import Plan, make_plan, place, remove_dispatch_hooks
+from pipehelper.placement.apply.device_map import update_device_map
 from pipehelper.replicas import Replicas, Startup, has_no_rows, wrappers
 from pipehelper.runtime.engine import Engine, refuse_takeover_from_inside
 from pipehelper.runtime.instrument.install import open_links
 from pipehelper.runtime.instrument.wrappers import COMPILE_THE_LAYERS
-from pipehelper.runtime.layers.forward import remove_forwards
+from pipehelper.runtime.layers.forward import PARALLEL_SLOTS, remove_forwards
+from pipehelper.runtime.memory.links import Links
 from pipehelper.runtime.state.carried import CarriedState
 from pipehelper.runtime.timing.profile import Profile
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_pipelines: weakref.WeakValueDictionary[int, Pipeline] = weakref.WeakValueDictionary()
 
 # What the wrappers of a model ask of it first.
 _ASKED_BY = {
@@ -139,12 +145,25 @@ class Pipeline:
         if plan.dispatched:
             remove_forwards(model)
             remove_dispatch_hooks(model)
-        self._replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
-        rank = 0 if self._replicas is None else self._replicas.rank
-        self._engine = Engine(model, plan, links, timeout, rank, harmless)
-        self._checks, self._checked_calls = check, CheckedCalls(self._engine, chunk_count(self._engine))
-        self._checked_steps = CheckedSteps(self._checked_calls)
-        wrappers.guard(self, model)
+        else:
+            update_device_map(model, plan)
+        replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
+        self._start(model, plan, links, replicas, timeout, check, harmless)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Pipeline:
+        """The open pipeline of `model`, such as the one that `parallelize` or `attach` has built.
+
+        `model` may also wrap that pipeline's model, or be a part of it.
+
+        Raises:
+            ValueError: It has none.
+        """
+        if (pipeline := find_pipeline(model)) is None:
+            raise ValueError(
+                f"This {type(model).__name__} has no open pipeline. Call pipehelper.parallelize(model) first."
+            )
+        return pipeline
 
     @property
     def model(self) -> nn.Module:
@@ -205,7 +224,7 @@ class Pipeline:
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """`model.generate`, with inputs on any device. The tokens come back on the device of the prompt."""
-        return self._engine.exclusively(lambda: generation.generate(self._engine, args, kwargs))
+        return self._generate(getattr(self.model, "generate", None), args, kwargs)
 
     def verify(
         self,
@@ -238,8 +257,15 @@ class Pipeline:
         return self._engine.scheduler.recording()
 
     def close(self) -> None:
-        """Stop the worker threads, as dropping the pipeline also does. The model stays placed and usable."""
+        """Stop the worker threads, as dropping the pipeline also does. The model stays placed and usable.
+
+        A parallelized model becomes an ordinary placed one.
+        """
+        is_current = not self._engine.is_closed
         self._engine.close("This Pipeline is closed. Build a new one.")
+        if is_current and self._engine.instrumentation.router is not None:
+            remove_forwards(self.model, PARALLEL_SLOTS)
+        self._engine.instrumentation.router = None
         wrappers.release(self)
 
     def __enter__(self) -> Self:
@@ -264,6 +290,58 @@ class Pipeline:
             "A Pipeline owns threads. Copy or pickle pipe.model, and build a new Pipeline on that."
         )
 
+    @classmethod
+    def _on_placed_model(cls, model: nn.Module, plan: Plan, **settings: Any) -> Pipeline:
+        """A pipeline for a copy of another's model, given that one's `_settings`."""
+        pipeline = cls.__new__(cls)
+        pipeline._start(model, plan, open_links(plan), None, **settings)
+        return pipeline
+
+    def _start(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        links: Links,
+        replicas: Replicas | None,
+        timeout: float | None,
+        check: bool,
+        harmless_state: Sequence[str],
+    ) -> None:
+        self._replicas, rank = replicas, 0 if replicas is None else replicas.rank
+        self._engine = Engine(model, plan, links, timeout, rank, harmless_state)
+        self._checks, self._checked_calls = check, CheckedCalls(self._engine, chunk_count(self._engine))
+        self._checked_steps = CheckedSteps(self._checked_calls)
+        wrappers.guard(self, model)
+        _pipelines[id(self)] = self
+
+    def _settings(self) -> dict[str, Any]:
+        engine = self._engine
+        settings = {"timeout": engine.timeout, "check": self._checks, "harmless_state": engine.harmless_state}
+        return {"plan": engine.plan, **settings}
+
+    def _generate(self, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+        return self._engine.exclusively(lambda: generation.generate(self._engine, method, args, kwargs))
+
+    def _call_of_module(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        check: bool,
+        plainly: Callable[[], Any],
+    ) -> Any:
+        """A call of a parallelized model or of a part of it. `plainly` makes it without the pipeline."""
+        calls, batch = self._checked_calls, (args, kwargs)
+        decodes = any(is_cache(type(leaf)) for leaf in leaves(batch))
+        if self._replicas is None and (decodes or not calls.spans_workers(module)):
+            return plainly()
+        if not check or has_chunks(batch):
+            return self._call(args, kwargs, False, forward)
+        return self._averaged(
+            self._engine.exclusively(lambda: calls.call_of_module(module, forward, args, kwargs))
+        )
+
     def _call(
         self,
         args: Any,
@@ -283,7 +361,9 @@ class Pipeline:
             except CarriedState:
                 return inference.call(engine, self._cut(batch, call=True, most=1), function)
 
-        output = engine.exclusively(call)
+        return self._averaged(engine.exclusively(call))
+
+    def _averaged(self, output: Any) -> Any:
         if self._replicas is not None:
             self._replicas.average_after_backward(output)
         return output
@@ -316,6 +396,18 @@ class Pipeline:
         return cut(
             batch, most or chunk_count(self._engine), main_input=main_input, call=call, on_doubt=on_doubt
         )
+
+
+def find_pipeline(model: nn.Module) -> Pipeline | None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Pass the model, which is an nn.Module, and not a {type(model).__name__}.")
+    modules = list(model.modules())
+    for module in modules:  # a copy of a parallelized model has no pipeline until somebody asks for it
+        router = getattr(vars(module).get(_torch.APPLY), "router", None)
+        if router is not None and router.is_open:
+            return router.pipeline
+    pipelines = [pipeline for pipeline in list(_pipelines.values()) if not pipeline._engine.is_closed]
+    return next((each for each in pipelines if each.model in modules or model in each.model.modules()), None)
 
 
 def _names_of_state(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -25,10 +25,10 @@ from pipehelper.runtime.layers.linear import LinearForward
 Move = Callable[..., Tensor]  # `Links.move`
 
 
-def generate(engine: Engine, args: Any, kwargs: Any) -> Any:
+def generate(engine: Engine, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
     """The result goes to the device of the first input, except for its cache."""
     model: Any = engine.model
-    if not callable(getattr(model, "generate", None)):
+    if not callable(method):
         raise TypeError(
             f"{type(model).__name__} has no generate method. Load the model with a head that generates, as "
             "AutoModelForCausalLM does, or call pipe(...) for its outputs."
@@ -51,7 +51,7 @@ def generate(engine: Engine, args: Any, kwargs: Any) -> Any:
     def decode(*_: object) -> Any:
         is_spread = len(set(instrumentation.stage_devices)) > 1
         with _told_of_the_placement(model, is_spread), _plain_linears(model):
-            return model.generate(*args, **kwargs)
+            return method(*args, **kwargs)
 
     # All tokens share one context, so that a tied head and an encoder's output are each copied once.
     engine.installation.refresh()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -78,6 +78,23 @@ def backward(
             stack.enter_context(torch.autocast(kind, enabled=False))
         with engine.between_steps():  # the calls that were cut run their backward passes as steps
             _torch.backward(roots, gradients, retain_graph)
+
+
+def may_step_out() -> bool:
+    """Whether a parallelized model's call may be a step, as far as the code around it is concerned.
+
+    Inside another pipeline, it may be one where that pipeline's own calls would be cut.
+    """
+    if _torch.in_backward() or _torch.checkpoints().open or torch.jit.is_tracing():
+        return False
+    if (context := thread.context) is None:
+        return not (_torch.in_transform() or _torch.in_forward_mode())
+    return context.cursor is None and redirect.get() is not None and _may_begin_step(context)
+
+
+def stepping_out() -> AbstractContextManager[None]:
+    """The block for such a step."""
+    return nullcontext() if thread.context is None else _suspended(thread.context)
 
 
 def _may_begin_step(context: ChunkContext) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from pipehelper.batch import leaves, uncut
+from pipehelper.batch.markers import Marker
 from pipehelper.calls import inference, whole
 from pipehelper.check.checker import Checker, Decision
 from pipehelper.check.joins import RuleJoiner
@@ -37,13 +39,23 @@ class CheckedCalls:
         call = Call(batch, function, weight, function or model, "", module=None if function else model)
         return inference.send_home(engine, self._run(engine, call, {}), batch.whole().chunks[0])
 
+    def spans_workers(self, module: nn.Module) -> bool:
+        return id(module) in self._spread
+
+    def call_of_module(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A call that the user's code makes of a module that spans workers, as if there were no pipeline."""
+        output = self.inner_calls(self.engine, {})(module, forward, args, kwargs)
+        return inference.send_home(self.engine, output, uncut((args, kwargs)))
+
     def inner_calls(self, engine: Engine, names: dict[str, None]) -> Redirect:
         """It adds to `names` those of the modules whose calls it cuts."""
 
         def cut_call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             batch = self.batch((args, kwargs), module, is_call=True)
-            if (name := self._spread.get(id(module))) is None or not batch.has_rows():
+            if (name := self._spread.get(id(module))) is None:
                 return whole.run(engine, lambda _: forward(*args, **kwargs), None, None)
+            if not batch.has_rows():  # such as a list of texts, of which it may make tensors for its parts
+                return whole.run(engine, lambda _: forward(*args, **kwargs), None, cut_call, within=module)
             return self._run(
                 engine, Call(batch, None, None, forward, name, module=module, is_inner=True), names
             )
@@ -64,7 +76,8 @@ class CheckedCalls:
                 return output
             cut_call = self.inner_calls(engine, names) if decision.verdict.way is Way.INNER else None
             # The code around an inner call may rely on what the call does to its arguments.
-            batch = call.batch.value if call.is_inner else call.batch.whole().chunks[0]
+            is_as_given = call.is_inner and not any(isinstance(x, Marker) for x in leaves(call.batch.value))
+            batch = call.batch.value if is_as_given else call.batch.whole().chunks[0]
             return whole.run(engine, call, batch, cut_call, moves_batch=not call.is_inner, within=call.module)
 
     def _in_chunks(self, engine: Engine, call: Call, decision: Decision) -> Any:

@@ -73,6 +73,10 @@ class Checker:
             first, cause = next(subject.batch.readings()), ""
         except TypeError as error:
             first, cause = None, str(error)
+        except ValueError as error:
+            if not subject.is_inner:  # whoever made an inner call never asked for it to be cut
+                raise
+            first, cause = None, str(error)
         if first is not None and len(first.pieces.rows) == 1:
             yield Decision(Verdict(Way.WHOLE))
             return

@@ -29,6 +29,7 @@ InnerCalls = Callable[[Engine, dict[str, None]], Redirect]
 
 _MOST_READINGS = 8
 _NOISE = "It draws random numbers that its chunks cannot share."
+_CHANGES_ARGUMENTS = "It changes its arguments, and its caller would not see that in chunks."
 
 
 class TooLarge(Exception):
@@ -89,6 +90,8 @@ class Examination:
         with _failures_as("On some of its rows it raises"):
             sample, reference = self._sample_that_fits(batch, counts, counts.count(left) or candidates)
         self._plain = self._plain or (sample.whole, reference)
+        if subject.is_inner and reference.changes_batch:
+            raise Differs(_CHANGES_ARGUMENTS)
         if isinstance(subject, Loss):
             self._require_separate_backward_passes()
             if reference.noise.has_single_draws:
@@ -156,7 +159,10 @@ class Examination:
         except Differs:
             return Verdict(Way.WHOLE, cause)
         is_right = names and trial.difference(outcome, reference, subject.batch.is_call) is None
-        return Verdict(Way.INNER, cause, inner=list(names)) if is_right else Verdict(Way.WHOLE, cause)
+        if not is_right:
+            return Verdict(Way.WHOLE, cause)
+        # Code that only passes a dict of features along loses nothing by this, so there is nothing to say.
+        return Verdict(Way.INNER, cause, inner=list(names), is_reported=cause == _CHANGES_ARGUMENTS)
 
     def _explained(self, cause: str) -> str:
         return _NOISE if self._plain is not None and self._plain[1].noise.is_unmatched else cause

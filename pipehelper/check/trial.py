@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.batch import snapshot, tensors
+from pipehelper.batch import named_leaves, snapshot, tensors
 from pipehelper.batch.containers import attributes
 from pipehelper.calls import whole
 from pipehelper.check.bounds import CheckBounds
@@ -44,6 +44,7 @@ class Reference:
     noise: Noise
     tolerance: float
     class_weights: Iterable[tuple[ClassWeights, int]]
+    changes_batch: bool
     recomputes: bool = False
 
 
@@ -196,22 +197,23 @@ class Trial:
         runner: Callable[[Any], Any],
         python: PythonGenerators | None = None,
     ) -> Reference:
-        engine, noise, records = self.engine, Noise(), []
+        engine, noise, records, changes = self.engine, Noise(), [], []
 
         def run(context: ChunkContext) -> Any:
             inputs = whole.on_first_device(context, copy_of(batch))
             records.append(Record(noise, engine.instrumentation.generators, engine.plan.recomputed, python))
+            before = _contents(inputs)
             with self._bounds_checked(), self._saved.guarding_writes(), records[0]:
                 result = function(inputs)
+            changes.append(before.keys() != _contents(inputs).keys())
             return self.backward(result)
 
         outcome = self.outcome(partial(runner, run))
         if self._python.have_moved():
             noise.has_single_draws = noise.is_unmatched = True
         record = records.pop()
-        return Reference(
-            outcome, noise, tolerance_for(engine.model, engine.plan, record.dtypes), record.class_weights
-        )
+        tolerance = tolerance_for(engine.model, engine.plan, record.dtypes)
+        return Reference(outcome, noise, tolerance, record.class_weights, changes.pop())
 
     def _bounds_checked(self) -> AbstractContextManager[Any]:
         return CheckBounds() if self.engine.instrumentation.moves and not self._exact else nullcontext()
@@ -260,6 +262,14 @@ def copy_of(batch: Any) -> Any:
         return copies[id(tensor)]
 
     return snapshot(batch, clone)
+
+
+def _contents(batch: Any) -> dict[Hashable, Any]:
+    """The keys change with any write to the batch. The values keep the ids in them from being reused."""
+    return {
+        (path, id(leaf), isinstance(leaf, Tensor) and _torch.version(leaf)): leaf
+        for path, leaf in named_leaves(batch)
+    }
 
 
 def _seed_for(root: Tensor) -> Tensor:

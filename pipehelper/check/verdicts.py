@@ -138,7 +138,7 @@ def settings_of(model: nn.Module, silenced: Container[nn.Module]) -> Hashable:
     objects: dict[int, Any] = {}
     for module in model.modules():
         (parameters, _), _, hooks = _torch.registries(module)
-        found += type(module), module.training or module in silenced, *map(len, hooks)
+        found += type(module), module.training or module in silenced, *map(_kinds_of_hooks, hooks)
         found += (x is not None and x.requires_grad for x in parameters.values())
         for name, value in vars(module).items():
             if (kind := type(value)) in _SWITCHES:
@@ -152,6 +152,11 @@ def settings_of(model: nn.Module, silenced: Container[nn.Module]) -> Hashable:
             x if type(x) in _SWITCHES else type(x) in _NUMBERS and magnitude(x) for x in values.values()
         )
     return hash(tuple(found))
+
+
+def _kinds_of_hooks(hooks: Mapping[Any, Any]) -> Hashable:
+    """transformers adds one more of the same hook whenever checkpointing is switched on again."""
+    return len(hooks) and frozenset(getattr(hook, "__code__", type(hook)) for hook in hooks.values())
 
 
 _SWITCHES, _NUMBERS = (bool, str, type(None)), (int, float)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -130,6 +130,13 @@ def _run_forward(call: LayerCall) -> Any:
 _NO_HOOKS = HookChain(())
 
 
+class Host(NamedTuple):
+    """A chunk whose loss calls a second model. Each stage of that model takes a turn of one of `stages`."""
+
+    chunk: ChunkContext
+    stages: Sequence[int]
+
+
 class ChunkContext:
     """One chunk on its way through the model. It belongs to one thread at a time.
 
@@ -147,8 +154,10 @@ class ChunkContext:
         observations: Observations,
         device: torch.device,
         cursor: ScheduleCursor | None = None,
+        host: Host | None = None,
     ) -> None:
         self.config, self.observations, self.device, self.cursor = config, observations, device, cursor
+        self._host = host
         self.activations = ActivationCache(config.links, config.parameters)
         self.layer: Layer | None = None
         self._last_layer: str | None = None
@@ -208,6 +217,8 @@ class ChunkContext:
     def reach(self, call: LayerCall, transfers: Sequence[Transfer]) -> None:
         """Go to the call's device, and wait for its turn if it needs one."""
         self.device = call.device
+        if self._host is not None and call.stage is not None:
+            self._host.chunk.reach(replace(call, stage=self._host.stages[call.stage]), transfers)
         if self.cursor is None:
             return
         if call.stage is not None:

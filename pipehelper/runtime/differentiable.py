@@ -70,7 +70,8 @@ class _Call(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "pipe(...) cannot be differentiated twice (create_graph=True). Take such gradients inside "
-                "the compute_loss of forward_backward, or call model(...) directly."
+                "the compute_loss of forward_backward, or call model(...) directly. A parallelized model is "
+                "called directly once Pipeline.of(model) is closed."
             )
         if not step.chunks:
             raise RuntimeError(

@@ -59,6 +59,15 @@ class Engine:
         with _engines_lock:
             _engines.add(self)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed is not None
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the present code is part of one of its calls."""
+        return id(self) in _stepping.get()
+
     def exclusively(self, function: Callable[[], T], even_if_closed: bool = False) -> T:
         """Run one call of the pipeline. Calls from several threads take turns."""
         if id(self) in _stepping.get():

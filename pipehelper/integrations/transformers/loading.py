@@ -17,6 +17,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 import pipehelper
 from pipehelper.integrations._extras import require
 from pipehelper.placement import make_plan, remove_dispatch_hooks, resolve_devices
+from pipehelper.placement.apply.device_map import declare_device_map
 
 if TYPE_CHECKING:
     from pipehelper.pipeline import Pipeline
@@ -72,9 +73,10 @@ def load(
     model = model_class.from_pretrained(name_or_path, **options)
     remove_dispatch_hooks(model, pin=False)
     if not getattr(model, "is_quantized", False):
-        vars(model).pop("hf_device_map", None)  # a later pipeline may move the weights
         pipeline["balance"] = plan.balance
-    return pipehelper.Pipeline(model, workers, **pipeline)
+    pipe = pipehelper.Pipeline(model, workers, **pipeline)
+    declare_device_map(model, pipe.plan)
+    return pipe
 
 
 def read_config(name_or_path: str | os.PathLike[str], **options: Any) -> PreTrainedConfig:

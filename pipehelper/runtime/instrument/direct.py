@@ -12,7 +12,7 @@ from torch import nn
 from pipehelper import _torch
 from pipehelper.batch import first_device, map_tensors
 from pipehelper.runtime.config import StepConfig
-from pipehelper.runtime.context import ChunkContext, LayerHook
+from pipehelper.runtime.context import ChunkContext, Host, LayerHook, thread
 from pipehelper.runtime.instrument.instrumentation import Instrumentation
 from pipehelper.runtime.interrupts import restoring_thread_state
 from pipehelper.runtime.layers import generators
@@ -39,14 +39,18 @@ def call_directly(
     device: torch.device,
     args: Any,
     kwargs: Any,
+    host: Host | None = None,
 ) -> Any:
-    """As with accelerate's `device_map`, the result goes to the device of the first input."""
+    """As with accelerate's `device_map`, the result goes to the device of the first input.
+
+    A `host` fetches what it needs of the result by itself, so that stays where it is.
+    """
     is_replay = _torch.in_backward()
 
     def call(context: ChunkContext) -> Any:
         if is_replay or not instrumentation.moves:
             return forward(*args, **kwargs)
-        home, fetch = first_device((args, kwargs)), context.activations.fetch
+        home, fetch = None if host else first_device((args, kwargs)), context.activations.fetch
         with auto_device(False):
             pending = PendingArgs(context.activations, args, kwargs, device)
             moved_args, moved_kwargs = pending.receive()
@@ -58,7 +62,24 @@ def call_directly(
             return map_tensors(lambda t: t if isinstance(t, nn.Parameter) else fetch(t, home), output)
 
     seeded = is_replay or (torch.is_grad_enabled() and module.training)
-    return run_directly(instrumentation, module, call, device=device, seeded=seeded)
+    return run_directly(instrumentation, module, call, device=device, seeded=seeded, host=host)
+
+
+def host_of(instrumentation: Instrumentation) -> Host | None:
+    """The chunk of another pipeline that is calling this model, if its layers can use that chunk's turns."""
+    chunk = thread.context
+    if chunk is None or chunk.cursor is None or chunk.layer is not None or _torch.in_backward():
+        return None
+    own, theirs = instrumentation.stage_devices, chunk.config.devices
+    if not (chunk.config.is_cut and set(own) <= set(theirs)):
+        return None
+    stages = []
+    for stage, device in enumerate(own):
+        # Several stages may share a device, as CPU workers do. Then take the one that is as far along.
+        alike = stage * len(theirs) // len(own)
+        on_device = (index for index, each in enumerate(theirs) if each == device)
+        stages.append(min(on_device, key=lambda index: abs(index - alike)))
+    return Host(chunk, stages)
 
 
 def run_directly(
@@ -70,6 +91,7 @@ def run_directly(
     seeded: bool,
     chunk: int = 0,
     instead_of_recompute: LayerHook | None = None,
+    host: Host | None = None,
 ) -> T:
     """Run `function`, which calls `module` and may mix devices anywhere, as a chunk without turns.
 
@@ -83,7 +105,7 @@ def run_directly(
 
     def run() -> T:
         with generators.released():
-            return _run(instrumentation, module, function, device, chunk if seeded else None, recompute)
+            return _run(instrumentation, module, function, device, chunk if seeded else None, recompute, host)
 
     return restoring_thread_state(run, instrumentation.stage_devices)
 
@@ -95,6 +117,7 @@ def _run(
     device: torch.device,
     chunk: int | None,
     recompute: LayerHook | None,
+    host: Host | None,
 ) -> T:
     links, moves, cache = instrumentation.links, instrumentation.moves, instrumentation.direct_facts
     config = StepConfig(
@@ -112,7 +135,7 @@ def _run(
         hooks.append(ChunkRNG(generators.peek_seed(), chunk, policy, seen))
     if moves:
         hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode))
-    context = ChunkContext(config, seen, device)
+    context = ChunkContext(config, seen, device, host=host)
     context.set_hooks(hooks)
     try:
         with context.entered(forward=not _torch.in_backward()), auto_device(moves):

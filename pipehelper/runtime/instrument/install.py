@@ -69,6 +69,11 @@ class Installation:
             any_compiled |= isinstance(front, ModuleWrapper) and front.compiled
         return any_compiled
 
+    def holders(self) -> list[tuple[nn.Module, torch.device]]:
+        """The model and the modules between it and its layers, each with its first device."""
+        found = ((reference(), device) for reference, device, layer in self._wrapped if layer is None)
+        return [(module, device) for module, device in found if module is not None]
+
     def fusable_weights(self) -> dict[Tensor, int | None]:
         """The weights whose gradients can be added in place, each with its worker, or None if it is tied."""
         return {

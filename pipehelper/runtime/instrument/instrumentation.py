@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -15,6 +15,28 @@ from pipehelper.runtime.config import Layer
 from pipehelper.runtime.layers.generators import generators_of
 from pipehelper.runtime.memory.links import Links
 from pipehelper.runtime.probe.cache import FactsCache
+
+
+class Router(Protocol):
+    """Sends the calls of a parallelized model through its pipeline."""
+
+    @property
+    def is_open(self) -> bool: ...
+
+    @property
+    def pipeline(self) -> Any: ...
+
+    def call(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        plainly: Callable[[], Any],
+    ) -> Any:
+        """Make the call of a module that holds layers. `plainly` makes it as on an ordinary placed model."""
+
+    def generate(self, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
 
 class Instrumentation(Stored):
@@ -30,6 +52,7 @@ class Instrumentation(Stored):
         modules: The model's modules, with the `Layer` of those that have one.
         direct_facts: What those calls have learnt.
         draws_directly: Whether any of them has drawn random numbers.
+        router: That of a parallelized model.
     """
 
     def __init__(self, links: Links, stage_devices: Sequence[torch.device], recomputes: bool) -> None:
@@ -40,6 +63,7 @@ class Instrumentation(Stored):
         self.modules: dict[weakref.ref[nn.Module], Layer | None] = {}
         self.direct_facts = FactsCache()
         self.draws_directly = False
+        self.router: Router | None = None
         self._weights_on: dict[weakref.ref[nn.Module], torch.device] = {}
         self._one_on_each_device: dict[torch.device, weakref.ref[nn.Module]] = {}
 

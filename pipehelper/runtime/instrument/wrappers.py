@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from pipehelper._warn import warn
 from pipehelper.placement import is_measuring
 from pipehelper.runtime.config import Layer
 from pipehelper.runtime.context import thread
-from pipehelper.runtime.instrument.direct import call_directly
+from pipehelper.runtime.instrument.direct import call_directly, host_of
 from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
 from pipehelper.runtime.layer_call import call_layer
 from pipehelper.runtime.layers.forward import Forward
@@ -73,9 +74,22 @@ class ModuleWrapper(Forward):
 
     def _call_from_outside(self, args: Any, kwargs: Any) -> Any:
         instrumentation = self.instrumentation
-        if instrumentation.serves_direct_calls and not is_measuring() and instrumentation.is_in_place():
-            return call_directly(instrumentation, self.module, self, self.device, args, kwargs)
-        return self.inner(*args, **kwargs)
+        router = instrumentation.router if self.layer is None else None
+        is_needed = router is not None or instrumentation.serves_direct_calls or thread.context is not None
+        if not is_needed or is_measuring() or not instrumentation.is_in_place():
+            return self.inner(*args, **kwargs)
+        plainly = partial(self._call_directly, args, kwargs)
+        return (
+            plainly()
+            if router is None
+            else router.call(self.module, self._call_holder, args, kwargs, plainly)
+        )
+
+    def _call_directly(self, args: Any, kwargs: Any) -> Any:
+        host = host_of(self.instrumentation)
+        if host is None and not self.instrumentation.serves_direct_calls:
+            return self.inner(*args, **kwargs)
+        return call_directly(self.instrumentation, self.module, self, self.device, args, kwargs, host)
 
     def _load(self, fields: dict[str, Any]) -> None:
         super()._load(fields)

@@ -7,19 +7,22 @@ deep copy computing with the original's weights.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 from torch import nn
 
 from pipehelper import _torch
 from pipehelper._pickling import Stored
 
-_SLOTS = ("forward", _torch.COMPILED_CALL)
+PARALLEL_SLOTS = ("generate", _torch.APPLY)  # only a parallelized model has these
+_SLOTS = ("forward", _torch.COMPILED_CALL, *PARALLEL_SLOTS)
 
 
 class Forward(Stored):
-    """Takes the place of whatever `slot` held, and calls it as `inner`."""
+    """Takes the place of whatever `slot` held, and calls it as `inner`. `method` is what it stands for."""
+
+    method: ClassVar[str] = "forward"
 
     def __init__(self, module: nn.Module, slot: str = "forward") -> None:
         self._module = weakref.ref(module)  # weakly, so that a dropped model is freed at once
@@ -36,18 +39,18 @@ class Forward(Stored):
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         module: Any = self._module()
-        return type(module).forward(module, *args, **kwargs)
+        return getattr(type(module), self.method)(module, *args, **kwargs)
 
     __call__ = inner
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """For `inspect.signature`, from which transformers learns what a model accepts."""
-        return self.replaced or type(self.module).forward.__get__(self.module)
+        return self.replaced or getattr(type(self.module), self.method).__get__(self.module)
 
     @property
     def __name__(self) -> str:
-        return "forward"
+        return self.method
 
     def _fields(self) -> dict[str, Any]:
         return {**vars(self), "_module": self.module}
@@ -56,10 +59,10 @@ class Forward(Stored):
         vars(self).update(fields, _module=weakref.ref(fields["_module"]))
 
 
-def remove_forwards(model: nn.Module) -> None:
-    """Give every module back the `forward` that it came with."""
+def remove_forwards(model: nn.Module, slots: Sequence[str] = _SLOTS) -> None:
+    """Give every module back the methods that it came with."""
     for module in model.modules():
-        for slot in _SLOTS:
+        for slot in slots:
             while isinstance(ours := vars(module).get(slot), Forward):
                 if ours.replaced is None:
                     del vars(module)[slot]
