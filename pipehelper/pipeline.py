@@ -42,7 +42,7 @@ _pipelines: weakref.WeakValueDictionary[int, Pipeline] = weakref.WeakValueDictio
 # What the wrappers of a model ask of it first.
 _ASKED_BY = {
     "named_parameters": " In place of DistributedDataParallel, pass process_group= to the Pipeline.",
-    "to": " The model is placed already. In place of Trainer, use PipelineTrainer.",
+    "to": " The model is placed already. For a Trainer, pass the model and call attach(trainer).",
 }
 
 

@@ -42,12 +42,15 @@ class Step:
     """Calls of equal `kind` are expected to take the same way through the model.
 
     `has_loss` says that `call` returns a mean loss, so that it matters what the mean is over.
+    `is_loop` says that the chunks are the user's own batches, and not the parts of one.
     The constructor, `probe` and `run` raise `CarriedState` for a call that must not be cut. No gradient has
     been added by then, and a step with a loss does not raise it from `run` in a process group.
     """
 
-    def __init__(self, engine: Engine, pieces: Cut, call: Call, kind: Hashable, has_loss: bool) -> None:
-        self.engine, self._call, self._has_loss = engine, call, has_loss
+    def __init__(
+        self, engine: Engine, pieces: Cut, call: Call, kind: Hashable, has_loss: bool, is_loop: bool = False
+    ) -> None:
+        self.engine, self._call, self._has_loss, self._is_loop = engine, call, has_loss, is_loop
         plan, instrumentation = engine.plan, engine.instrumentation
         self._any_compiled = engine.installation.refresh()
         self.chunks = [Chunk(i, batch, pieces.rows[i]) for i, batch in enumerate(pieces.chunks)]
@@ -207,7 +210,9 @@ class Step:
             return scheduler.serial(placement, len(chunks), forward, backward)
         if forward and backward:
             # State must see the chunks in a loop's order, and only chunks of unequal size are reordered.
-            batches = [(chunks[0] if self.facts.harmless else chunk).batch for chunk in chunks]
+            batches = [
+                (chunks[0] if self.facts.harmless or self._is_loop else chunk).batch for chunk in chunks
+            ]
             return scheduler.training(self._kind, placement, batches)
         return scheduler.one_way(placement, len(chunks), forward)
 
@@ -271,7 +276,10 @@ class Step:
         others = [chunk.observations for chunk in chunks if chunk is not self._probe]
         try:
             self.learner.conclude(probe, others, missed.happened)
+            if len(chunks) > 1 and not self._is_loop:
+                self.engine.warnings.coupled_rows(self.facts.probe)
             if missed.may_be_replayed:
                 self.engine.warnings.unrepeatable_draw()
         finally:  # a warning may have been turned into an error
-            update_running_statistics(chunk.observations.moments for chunk in chunks)
+            for batch in [[chunk] for chunk in chunks] if self._is_loop else [chunks]:
+                update_running_statistics(chunk.observations.moments for chunk in batch)

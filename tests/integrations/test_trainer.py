@@ -13,61 +13,13 @@ from torch.nn import functional
 from pipehelper import Pipeline
 from pipehelper.integrations.transformers import PipelineTrainer
 from tests.integrations import tiny
+from tests.integrations.trainers import classes, logged, rows_of, texts, weights
 
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning"),
     pytest.mark.filterwarnings("ignore:.*pin_memory"),
 ]
 CPU = [torch.device("cpu")] * 2
-
-
-def rows_of(batch):
-    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
-
-
-def texts():
-    return rows_of(tiny.texts(rows=17))  # three batches: the last optimizer step of an epoch has only one
-
-
-def classes():
-    return rows_of({**tiny.texts(rows=17), "labels": torch.randint(2, (17,))})
-
-
-@pytest.fixture
-def arguments(tmp_path, monkeypatch):
-    """Makes them for a device, which Trainer takes for a GPU. SGD shows a wrong scale; Adam hides it."""
-    monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
-    monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cpu")  # safetensors knows no virtual devices
-
-    def make(device, **options):
-        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(device))
-        defaults = {
-            "output_dir": tmp_path,
-            "use_cpu": device.type == "cpu",
-            "per_device_train_batch_size": 7,
-            "per_device_eval_batch_size": 10,
-            "gradient_accumulation_steps": 2,
-            "max_steps": 2,
-            "optim": "sgd",
-            "learning_rate": 0.1,
-            "max_grad_norm": 0,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "disable_tqdm": True,
-            "dataloader_pin_memory": False,
-        }
-        return hf.TrainingArguments(**{**defaults, **options})
-
-    yield make
-    make(CPU[0])  # accelerate keeps its state in a global
-
-
-def weights(model):
-    return {name: parameter.detach().cpu().clone() for name, parameter in model.named_parameters()}
-
-
-def logged(trainer, *names):
-    return [float(entry[name]) for entry in trainer.state.log_history for name in names if name in entry]
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager
 
+import tokenizers
 import torch
 import transformers as hf
 
@@ -47,6 +48,18 @@ def whisper():
         init_std=0.5,
     )
     return hf.WhisperForConditionalGeneration(config)
+
+
+def tokenizer():
+    """Its words are w3, w4 and so on, after their ids."""
+    words = ["<pad>", "<eos>", "<unk>", *(f"w{index}" for index in range(3, VOCABULARY))]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
+    )
 
 
 def prompts(rows=5, length=6):

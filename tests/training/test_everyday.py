@@ -140,7 +140,7 @@ def with_its_own_backward(model, batch):
             "lists into tensors",
         ),
         (lambda pipe, _: pipe.class_weights, r"use pipe.model.class_weights\.$"),
-        (lambda pipe, _: pipe.to("cpu"), "PipelineTrainer"),
+        (lambda pipe, _: pipe.to("cpu"), "attach"),
         (lambda pipe, _: save_checkpoint("never-written.pt", model=pipe), r"Pass its \.model"),
     ],
 )

@@ -1,5 +1,6 @@
 """Load, train and generate with Hugging Face transformers. It needs the `transformers` extra."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pipehelper.integrations._extras import require
@@ -9,15 +10,17 @@ require("transformers")
 from pipehelper.integrations.transformers.loading import load  # noqa: E402
 
 if TYPE_CHECKING:
+    from pipehelper.integrations.transformers.attachment import attach
     from pipehelper.integrations.transformers.trainer import PipelineTrainer
 
-__all__ = ["PipelineTrainer", "load"]
+__all__ = ["PipelineTrainer", "attach", "load"]
+
+# Importing `Trainer` takes seconds, which planning and loading need not pay.
+_HOMES = {"PipelineTrainer": "trainer", "attach": "attachment"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "PipelineTrainer":
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require("accelerate", "transformers")
-    from pipehelper.integrations.transformers import trainer  # seconds that planning and loading need not pay
-
-    return trainer.PipelineTrainer
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

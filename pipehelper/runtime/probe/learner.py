@@ -187,8 +187,6 @@ class Learner:
             self._warn_of_lost_overlap(shared, overlapped)
         if partial_results and not self._has_loss:
             warnings.left_by_one_chunk(partial_results)
-        if is_cut:
-            warnings.coupled_rows(facts.probe)
 
     def discard(self) -> None:
         """The facts have proved wrong: have the next such call probe again."""

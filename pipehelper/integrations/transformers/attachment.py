@@ -1,0 +1,163 @@
+"""`attach`: one line that makes any `Trainer` run through a pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers.training_args import OptimizerNames
+
+from pipehelper.integrations.transformers import trl
+from pipehelper.integrations.transformers.accumulation import Accumulation
+from pipehelper.integrations.transformers.evaluation import Evaluation
+from pipehelper.integrations.transformers.runner import Runner
+from pipehelper.integrations.transformers.views import Patch
+from pipehelper.parallel import parallelize, route_calls
+from pipehelper.pipeline import Pipeline, find_pipeline
+from pipehelper.runtime.instrument.wrappers import ModuleWrapper
+
+AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+
+
+def attach(
+    trainer: AnyTrainer, devices: Iterable[str | int | torch.device] | None = None, **options: Any
+) -> AnyTrainer:
+    """Make a `Trainer`, or any subclass such as TRL's, train and evaluate through a pipeline.
+
+    The batches of an accumulation window run as the chunks of one step, each through the trainer's own
+    `compute_loss`. Where a window is too short for that to pay, the model cuts its own calls, since it is
+    parallelized. So is any other model of transformers that the trainer holds, such as a reference model.
+
+    `Pipeline.of(trainer.model)` gives the pipeline.
+
+    Args:
+        trainer: Its model may be plain, dispatched by accelerate, loaded by `load`, or parallelized.
+        devices: As for `Pipeline`. A model that is placed already keeps its devices by default.
+        **options: The other arguments of `Pipeline`. Those of the model's present pipeline are the defaults.
+
+    Returns:
+        The same trainer.
+
+    Raises:
+        ValueError: A setting would move, wrap or replace the model, or an argument is wrong.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(
+            f"attach takes a Trainer of transformers, not a {type(trainer).__name__}. For a model, or for "
+            "another framework, call pipehelper.parallelize(model)."
+        )
+    if trainer.model_init is not None:
+        raise ValueError("model_init would replace the placed model. Give the trainer a model instead.")
+    model: Any = trainer.model
+    present = find_pipeline(model)
+    has_replicas = options.get("process_group") is not None or (present and present._replicas is not None)
+    refuse_conflicts(trainer.args, bool(has_replicas))
+    check = options.setdefault("check", True)
+    if present is not None and present.model is model and devices is None and len(options) == 1:
+        pipeline = present
+    else:
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        inherited = _options_of(
+            present, keeps_cut=devices is None and not {"layers", "schedule"} & set(options)
+        )
+        devices = devices if devices is not None else present.plan.devices if present else _devices_of(model)
+        pipeline = Pipeline(model, devices, **{**inherited, **options})
+    route_calls(pipeline, check)
+    _parallelize_other_models(trainer, pipeline, check)
+    take_over(Runner(trainer, pipeline, cuts_methods=False, check=check))
+    return trainer
+
+
+def take_over(runner: Runner) -> None:
+    """Put the pipeline between the trainer's loops and its steps."""
+    trainer, accumulation, evaluation = runner.trainer, Accumulation(runner), Evaluation(runner)
+    keep_placement(trainer)
+    trainer.is_model_parallel, trainer.place_model_on_device = True, False
+    trainer._train_batch_size = trainer.args.train_batch_size
+    trl.replace_activation_offloading(trainer)
+    Patch(trainer, "get_batch_samples", accumulation.get_batch_samples)
+    Patch(trainer, "training_step", accumulation.training_step)
+    Patch(trainer, "_prepare_inputs", accumulation.prepare_inputs)
+    Patch(trainer, "compute_loss", accumulation.compute_loss)
+    Patch(trainer, "evaluation_loop", evaluation.evaluation_loop)
+    Patch(trainer, "prediction_step", evaluation.prediction_step)
+
+
+def keep_placement(trainer: Trainer) -> None:
+    """Let accelerate prepare the optimizer and the data, but neither move nor wrap the model."""
+    trainer.args._n_gpu = min(
+        trainer.args.n_gpu, 1
+    )  # or the batch would grow with the devices, for DataParallel
+    accelerator, model = trainer.accelerator, trainer.model
+    prepare = accelerator.prepare_model
+    accelerator.device_placement = False
+    accelerator.prepare_model = lambda given, *args, **options: (
+        given if given is model else prepare(given, *args, **{"device_placement": True, **options})
+    )
+
+
+def refuse_conflicts(args: TrainingArguments, has_replicas: bool) -> None:
+    if has_replicas or args.world_size > 1:
+        raise ValueError(
+            "A pipelined trainer runs in one process, without process_group. Start it with python rather "
+            "than torchrun, or train the replicas in a loop around pipe.forward_backward."
+        )
+    shards, casts = "shards the model across processes.", "moves the model to one device. Use bf16 or fp16."
+    conflicts = {
+        "deepspeed": shards,
+        "fsdp": shards,
+        "torch_compile": "compiles the model as a whole. Call layer.compile() on each layer instead.",
+        "bf16_full_eval": casts,
+        "fp16_full_eval": casts,
+    }
+    for name, reason in conflicts.items():
+        if getattr(args, name):
+            raise ValueError(f"Leave {name} out of the TrainingArguments of a pipeline: it {reason}")
+    if (optimizer := OptimizerNames(args.optim).value).endswith(("lomo", "layerwise")):
+        raise ValueError(
+            f"optim={optimizer!r} updates weights during the backward pass, while other chunks still "
+            "need them. Choose an optimizer that steps afterwards."
+        )
+
+
+def _options_of(pipeline: Pipeline | None, keeps_cut: bool) -> dict[str, Any]:
+    """What a new pipeline takes over, whose model may wrap that one's, as peft's does."""
+    if pipeline is None:
+        return {}
+    plan, engine = pipeline.plan, pipeline._engine
+    options = {
+        "chunks": plan.chunks,
+        "schedule": plan.schedule,
+        "recompute": [pipeline.model.get_submodule(name) for name in plan.recomputed],
+        "timeout": engine.timeout,
+        "harmless_state": [f"*{name}" for name in engine.harmless_state],
+    }
+    return options | ({"balance": plan.balance} if keeps_cut and not plan.dispatched else {})
+
+
+def _devices_of(model: nn.Module) -> list[torch.device] | None:
+    """Those of a model whose pipeline is gone, as after `load(...).model`."""
+    for module in model.modules():
+        if isinstance(wrapper := vars(module).get("forward"), ModuleWrapper):
+            devices = list(wrapper.instrumentation.stage_devices)
+            return list(dict.fromkeys(devices)) if wrapper.instrumentation.moves else devices
+    return None
+
+
+def _parallelize_other_models(trainer: Trainer, pipeline: Pipeline, check: bool) -> None:
+    own, plan = set(pipeline.model.modules()), pipeline.plan
+    for model in {x for x in vars(trainer).values() if isinstance(x, PreTrainedModel)}:
+        if not own.isdisjoint(model.modules()):
+            continue
+        if (present := find_pipeline(model)) is not None and present.model is model:
+            route_calls(present, check)
+            continue
+        with suppress(ValueError):  # it has no layers, or accelerate has put it elsewhere: it works as it is
+            timeout = pipeline._engine.timeout
+            parallelize(
+                model, plan.devices, chunks=plan.chunks, optimizer="none", timeout=timeout, check=check
+            )
