@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import OrderedDict, UserDict, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
@@ -136,9 +136,40 @@ class _Object(Kind):
 TUPLE, LIST, MAPPING, OBJECT = _Tuple(), _List(), _Mapping(), _Object()
 
 
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What `register_type` was told of a class. `kind` is for one that is no container by itself."""
+
+    rows: Callable[[Any], Any] | None = None
+    cut: Callable[[Any, int, int], Any] | None = None
+    join: Callable[[list[Any]], Any] | None = None
+    recognize: Callable[[Any, nn.Module], Any] | None = None
+    needs_check: bool = False
+    kind: Kind = OBJECT
+
+
+RECIPES: dict[type | str, Recipe] = {}
+"""By class, or by its full name where importing it would be slow. The newest is last."""
+
+
+def add_recipe(cls: type | str, recipe: Recipe) -> None:
+    RECIPES.pop(cls, None)
+    RECIPES[cls] = recipe
+    recipe_of.cache_clear()
+    kind_of.cache_clear()
+
+
+@functools.lru_cache(maxsize=1024)
+def recipe_of(cls: type) -> Recipe | None:
+    """That of `cls`, or of its nearest base that is registered."""
+    names = (name for base in cls.__mro__ for name in (base, f"{base.__module__}.{base.__qualname__}"))
+    return next((RECIPES[name] for name in names if name in RECIPES), None)
+
+
 @functools.lru_cache(maxsize=1024)
 def kind_of(cls: type, caches: bool = False) -> Kind | None:
     """The kind of container that instances of `cls` are, or `None` if they are leaves."""
+    recipe = recipe_of(cls)
     if issubclass(cls, (torch.Tensor, torch.Size, nn.Module)):
         return None
     if is_cache(cls) and not caches:
@@ -149,6 +180,8 @@ def kind_of(cls: type, caches: bool = False) -> Kind | None:
         return LIST
     if issubclass(cls, Mapping):
         return MAPPING
+    if recipe is not None:
+        return recipe.kind
     return OBJECT if dataclasses.is_dataclass(cls) or is_cache(cls) else None
 
 

@@ -8,17 +8,19 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from pipehelper._numbers import whole_number
 from pipehelper.batch import doubts
-from pipehelper.batch.containers import LIST, TUPLE, Attribute, extras, kind_of, with_attributes
+from pipehelper.batch.containers import LIST, TUPLE, Attribute, extras, kind_of, recipe_of, with_attributes
+from pipehelper.batch.custom import ABSENT, Custom, as_custom, recognized
 from pipehelper.batch.lists import Lists
 from pipehelper.batch.markers import Along, Chunks, Marker, PerRow, Whole
 from pipehelper.batch.pieces import rows_of_pieces
 from pipehelper.batch.rows import (
     Source,
+    balanced_rows,
     even_rows,
     holds_rows,
     is_per_row,
@@ -27,7 +29,16 @@ from pipehelper.batch.rows import (
     refuse_no_rows,
     sources,
 )
-from pipehelper.batch.tree import MAX_DEPTH, SCALARS, Path, leaves, map_instances, tensors, too_deep
+from pipehelper.batch.tree import (
+    MAX_DEPTH,
+    SCALARS,
+    Path,
+    leaves,
+    map_instances,
+    named_leaves,
+    tensors,
+    too_deep,
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,8 @@ class Cut:
         lists: Where a chunk has a list with a tensor or an object for each of its rows.
         readings: Where the tensors in `Chunks` disagree about the rows and nothing settles it, the rows that
             each would give, by its name. The first was taken.
+        ragged: For each tensor that a registered type has cut, its length in each chunk, such as a number of
+            nodes or images. It is 0 where a chunk does without the tensor.
     """
 
     chunks: list[Any]
@@ -48,6 +61,19 @@ class Cut:
     dim: int
     lists: frozenset[Path] = frozenset()
     readings: Mapping[str, list[int]] = field(default_factory=dict)
+    ragged: Mapping[Path, list[int]] = field(default_factory=dict)
+
+    def fullest(self, weights: Sequence[float] | None = None) -> int:
+        """The index of the first chunk that lacks the fewest tensors, and so shows the most of the model.
+
+        One whose weight is 0 is taken only if all are.
+        """
+
+        def lacks(index: int) -> tuple[bool, int]:
+            is_idle = weights is not None and not weights[index]
+            return is_idle, sum(not lengths[index] for lengths in self.ragged.values())
+
+        return min(range(len(self.chunks)), key=lacks)
 
 
 def cut(
@@ -56,6 +82,7 @@ def cut(
     *,
     main_input: str | None = None,
     call: bool = False,
+    model: nn.Module | None = None,
     on_doubt: doubts.OnDoubt = doubts.warn_each_time,
 ) -> Cut:
     """Cut a batch into chunks whose sizes differ by at most one row, or as its `Chunks` say.
@@ -65,6 +92,7 @@ def cut(
         chunks: The most chunks to make, or a function from the tensor that defines the rows to that number.
         main_input: The key, at any depth, of the tensor that defines the rows; by default the first tensor.
         call: Whether the batch is the `(args, kwargs)` of a call, which errors then name as such.
+        model: Whose batch it is, for the registered types that recognize mappings.
         on_doubt: Is told of each part whose shapes leave open how to cut it.
 
     Raises:
@@ -72,14 +100,16 @@ def cut(
         TypeError: It holds an object with data that cannot be cut.
     """
     most = chunks if callable(chunks) else whole_number("chunks", chunks, least=1)
+    batch = recognized(batch, model)
     found, lists = list(sources(batch)), Lists(batch, call=call)
     per_row: set[Path] = set()
     readings: dict[str, list[int]] = {}
-    unusual = [source for source in found if not isinstance(source.value, Tensor)]
-    marked = [source for source in unusual if isinstance(source.value, Chunks)]
-    declared = [source for source in unusual if not isinstance(source.value, Chunks)]
+    marked = [source for source in found if isinstance(source.value, Chunks)]
+    declared = [source for source in found if source.is_list]
     if marked:
-        outside = [source for source in found if isinstance(source.value, Tensor) and source.rows != 1]
+        outside = [
+            source for source in found if isinstance(source.value, Tensor | Custom) and source.rows != 1
+        ]
         beside = lists.main(declared or outside, main_input)
         main, rows, per_row, readings = rows_of_pieces(marked, beside, main_input, call)
     else:
@@ -97,7 +127,7 @@ def cut(
     if len(rows) > 1:
         doubts.report_lists(lists, per_row, call, on_doubt)
         doubts.report_callables(cutter.doubtful_callables, call, on_doubt)
-    return Cut(pieces, rows, main.dim if main else 0, frozenset(per_row), readings)
+    return Cut(pieces, rows, main.dim if main else 0, frozenset(per_row), readings, cutter.ragged)
 
 
 def uncut(batch: Any) -> Any:
@@ -131,6 +161,7 @@ class Cutter:
         self.rows, self.main, self.call = rows, main, call
         self.lists = lists
         self.doubtful_callables: list[Path] = []
+        self.ragged: dict[Path, list[int]] = {}
         self.count, self.total = len(rows), sum(rows)
         self._split = torch.unsafe_split_with_sizes if independent else torch.split_with_sizes
         self._pieces: dict[tuple[int, int], tuple[Tensor, Sequence[Tensor]]] = {}
@@ -143,7 +174,7 @@ class Cutter:
             return list(self._tensor(node, dim, path))
         cls: type = type(node)
         kind = kind_of(cls)
-        if kind is None or cls is PackedSequence:
+        if kind is None or cls is PackedSequence or recipe_of(cls) is not None:
             return self._leaf(node, path, depth)
         if isinstance(node, (list, tuple)) and self._has_value_per_row(node, path):
             return self._slices(node, depth)
@@ -155,6 +186,9 @@ class Cutter:
         ]
         entries = zip(*columns, strict=True) if columns else [()] * self.count
         chunks = [kind.build(node, values) for values in entries]
+        if self.ragged and isinstance(node, Mapping):
+            for chunk in chunks:
+                kind.edit(chunk, {key: x for key, x in chunk.items() if x is ABSENT}, {})
         if cls not in (dict, tuple, list) and self.count > 1:
             for name, value in extras(node).items():  # such as a BatchEncoding's tokens for each row
                 pieces = self.cut(value, dim, (*path, Attribute(name)), depth + 1)
@@ -215,19 +249,41 @@ class Cutter:
                     "another."
                 )
             return [_own(piece, depth) for piece in leaf.pieces]
-        if self.count > 1 and holds_rows(leaf):
+        if self.count == 1:
+            return [leaf.value if isinstance(leaf, Custom) else leaf]
+        if (custom := as_custom(leaf)) is not None:
+            return self._custom(custom, path)
+        if holds_rows(leaf):
             raise self._uncuttable(type(leaf).__name__, path)
-        if self.count > 1 and may_be_data(leaf, self.total):
+        if may_be_data(leaf, self.total):
             self.doubtful_callables.append(path)
         return [leaf] * self.count
 
+    def _custom(self, custom: Custom, path: Path) -> list[Any]:
+        if len(custom) == 1:
+            return [custom.value] * self.count
+        if custom.sizes is not None and len(custom) != self.total:
+            raise ValueError(
+                f"{name_of(path, self.call)} has {len(custom)} rows, but the batch has {self.total} rows"
+                f"{self._origin()}. Wrap what all chunks share in Whole(...), or cut it with Chunks([...])."
+            )
+        parts = [custom.part(start, stop) for start, stop in pairwise(accumulate(self.rows, initial=0))]
+        for index, part in enumerate(parts):
+            for inner, leaf in named_leaves(part):
+                if leaf is ABSENT or (isinstance(leaf, Tensor) and leaf.ndim):
+                    lengths = self.ragged.setdefault(path + inner, [0] * self.count)
+                    lengths[index] = 0 if leaf is ABSENT else len(leaf)
+        return parts
+
+    def _origin(self) -> str:
+        return f" (those of {name_of(self.main.path, self.call)})" if self.main else ""
+
     def _mismatch(self, shape: torch.Size, dim: int, path: Path) -> ValueError:
-        origin = f" (those of {name_of(self.main.path, self.call)})" if self.main else ""
         fitting = next((index for index, size in enumerate(shape) if size == self.total), "dim")
         is_item = any(isinstance(key, int) for key in path[2 * self.call :])
         return ValueError(
             f"{name_of(path, self.call)} has shape {list(shape)}, but the batch has {self.total} rows"
-            f"{origin} along dimension {dim}. Wrap it in Whole(...) to give it to every chunk, in "
+            f"{self._origin()} along dimension {dim}. Wrap it in Whole(...) to give it to every chunk, in "
             f"Along(..., {fitting}) if its rows are in another dimension, or cut it with Chunks([...])."
             + " Wrap a list that has one item for each row in PerRow(...)."
             * is_item
@@ -237,7 +293,7 @@ class Cutter:
         return TypeError(
             f"{name_of(path, self.call)} is a {what}, which may hold data of some rows but cannot be cut. "
             "Pass one for each chunk with Chunks([...]), wrap it in Whole(...) if every chunk can share it, "
-            "or use a single chunk."
+            "or use a single chunk. pipehelper.register_type teaches the pipeline to cut a class of your own."
         )
 
 
@@ -252,6 +308,10 @@ def _unmarked(node: Any, depth: int) -> Any:
 
 def _rows_of(main: Source, most: int | Callable[[Tensor], int], call: bool) -> list[int]:
     refuse_no_rows(main, call)
+    if isinstance(custom := main.value, Custom):
+        # Its work is judged by its first tensor, such as the tokens of a packed row or the nodes of a graph.
+        first = next(iter(tensors(custom.value)), torch.empty(main.rows, device="meta"))
+        return balanced_rows(custom.sizes or (), most(first) if callable(most) else most)
     if not callable(most):
         return even_rows(main.rows, most)
     if isinstance(main.value, Tensor):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pipehelper.batch.containers import Attribute, Kind, extras, is_cache, kind_of, with_attributes
+from pipehelper.batch.containers import Attribute, Kind, extras, is_cache, kind_of, recipe_of, with_attributes
 from pipehelper.batch.rows import holds_rows, is_per_row
 from pipehelper.batch.tree import MAX_DEPTH, Path, describe, leaves, too_deep
 
@@ -21,6 +21,8 @@ class Joiner:
 
     root: str
     remedy: str
+    allows_gaps = False
+    """Whether some chunks may lack an output, as one without images lacks their features."""
 
     @property
     def rows(self) -> list[int]:
@@ -32,6 +34,8 @@ class Joiner:
 
     def join(self, parts: Sequence[Any], path: Path = ()) -> Any:
         """Join what the chunks hold at `path`."""
+        if self.allows_gaps and len(parts := [x for x in parts if x is not None] or parts) == 1:
+            return parts[0]
         first = parts[0]
         cls: type = type(first)
         kind = kind_of(cls, True)
@@ -39,22 +43,28 @@ class Joiner:
             return self.tensors(parts, path) if isinstance(first, Tensor) else self.values(parts, path)
         if len(path) >= MAX_DEPTH:
             raise too_deep()
-        if cls is dict and (joined := self._dicts(parts, path)) is not None:
+        if cls is dict and not self.allows_gaps and (joined := self._dicts(parts, path)) is not None:
             return joined
         self.require(cls, parts, path)
+        if (recipe := recipe_of(cls)) is not None:
+            return self.values(parts, path) if recipe.join is None else self.joined_by(recipe.join, parts)
         if cls is PackedSequence:
             raise TypeError(self.cannot(path, "it is a PackedSequence, whose rows are interleaved"))
         if isinstance(first, (list, tuple)) and self._has_value_per_row(parts, path):
             return kind.build(first, list(chain.from_iterable(parts)))
         return self._containers(kind, parts, path)
 
+    def joined_by(self, join: Callable[[list[Any]], Any], parts: Sequence[Any]) -> Any:
+        """Join instances of a registered type."""
+        return join(list(parts))
+
     def _containers(self, kind: Kind, parts: Sequence[Any], path: Path) -> Any:
         """Join what the chunks hold under each key."""
-        first = parts[0]
+        first = max(parts, key=len) if self.allows_gaps and isinstance(parts[0], Mapping) else parts[0]
         cls: type = type(first)
         values: list[Any] = []
-        for key, column in self._columns(kind, parts, path):
-            if type(column[0]) is Tensor:
+        for key, column in self._columns(kind, first, parts, path):
+            if type(column[0]) is Tensor and not self.allows_gaps:
                 values.append(self.tensors(column, (*path, key)))
             elif key == "batch_size" and is_cache(cls) and list(column) == self.rows:
                 values.append(sum(column))  # a static cache notes its rows
@@ -62,7 +72,11 @@ class Joiner:
                 values.append(self.join(column, (*path, key)))
         if cls in (tuple, list) or not extras(first):
             return kind.build(first, values)
-        beside = [{Attribute(name): value for name, value in extras(part).items()} for part in parts]
+        # A ModelOutput keeps an entry that it lacks as an attribute, which must not hide another chunk's.
+        own = set(first) if isinstance(first, dict) else ()
+        beside = [
+            {Attribute(name): x for name, x in extras(part).items() if name not in own} for part in parts
+        ]
         joined = {str(name): value for name, value in self.join(beside, path).items()}
         return with_attributes(kind.build(first, values), joined)
 
@@ -123,20 +137,23 @@ class Joiner:
             for key, column in columns
         }
 
-    def _columns(self, kind: Kind, parts: Sequence[Any], path: Path) -> Iterable[tuple[Any, Sequence[Any]]]:
-        """Each key, with what the chunks hold there."""
+    def _columns(
+        self, kind: Kind, like: Any, parts: Sequence[Any], path: Path
+    ) -> Iterable[tuple[Any, Sequence[Any]]]:
+        """Each key of the part `like`, with what the chunks hold there."""
         if isinstance(parts[0], (list, tuple)):
             if len(lengths := set(map(len, parts))) > 1:
                 reason = f"its length is {min(lengths)} in one chunk and {max(lengths)} in another"
                 raise ValueError(self.cannot(path, reason))
             return zip(kind.keys(parts[0]), zip(*parts, strict=True), strict=True)
         entries = [dict(kind.items(part)) for part in parts]
+        keys = dict.fromkeys(kind.keys(like)).keys()
         for other in entries:
-            if odd := other.keys() ^ entries[0].keys():
+            if odd := other.keys() - keys if self.allows_gaps else other.keys() ^ keys:
                 raise ValueError(
                     self.cannot(path, f"only some chunks have {', '.join(sorted(map(repr, odd)))}")
                 )
-        return [(key, [other[key] for other in entries]) for key in entries[0]]
+        return [(key, [other.get(key) for other in entries]) for key in keys]
 
 
 def all_equal(parts: Sequence[Tensor]) -> bool:

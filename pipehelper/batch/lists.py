@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from pipehelper.batch.containers import is_cache
+from pipehelper.batch.custom import as_custom
 from pipehelper.batch.markers import Marker
 from pipehelper.batch.rows import Source, holds_rows, main_source
-from pipehelper.batch.tree import Path, leaves, named_sequences, tensors
+from pipehelper.batch.tree import SCALARS, Path, leaves, named_leaves, named_sequences, tensors
 
 _MOST_FIELDS = 4
 
@@ -40,7 +41,7 @@ class Lists:
     def main(self, found: Sequence[Source], main_input: str | None) -> Source | None:
         """What defines the rows: the usual tensor, or a list that it is only one item of."""
         main = main_source(found, main_input)
-        if main is None or not self.found or not isinstance(main.value, Tensor):
+        if main is None or not self.found or main.is_list:
             return main
         around = [path for path in _prefixes(main.path) if path in self.found and self._may_be_rows(path)]
         around.sort(key=lambda path: (1, -len(self.found[path])) if self._is_record(path) else (0, 0))
@@ -74,7 +75,7 @@ class Lists:
 
     def per_row(self, rows: int, main: Source | None) -> set[Path]:
         """The lists whose items are rows. Those of plain values need no judgement, and are left out."""
-        is_listed = main is not None and not isinstance(main.value, Tensor)
+        is_listed = main is not None and main.is_list
         chosen = {main.path} if main is not None and is_listed else set()
         undecided = []
         for path, node in self.found.items():
@@ -92,7 +93,7 @@ class Lists:
                 else:
                     undecided.append(path)
         is_proven = bool(chosen) or rows == 1
-        trusted = [main.value] if main is not None and not is_listed else []
+        trusted = [main.value] if main is not None and isinstance(main.value, Tensor) else []
         for path in undecided:
             node = self.found[path]
             if is_proven and are_mappings(node):
@@ -205,12 +206,18 @@ def _is_named_for_rows(path: Path, items: Sequence[Any], rows: int) -> bool:
 
 
 def _speaks_for_itself(items: Sequence[Any]) -> bool:
-    """A marker says how its item is cut, and a cache belongs to a layer."""
-    return any(issubclass(cls, Marker) or is_cache(cls) for cls in set(map(type, leaves(items))))
+    """A marker or an object with several rows says how it is cut, and a cache belongs to a layer."""
+    others = _other_than_tensors(items)
+    return any(isinstance(x, Marker) or is_cache(type(x)) or len(as_custom(x) or ()) > 1 for x in others)
 
 
 def _holds_objects(items: Sequence[Any]) -> bool:
-    return any(not isinstance(leaf, Tensor) and holds_rows(leaf) for leaf in leaves(items))
+    return any(map(holds_rows, _other_than_tensors(items)))
+
+
+def _other_than_tensors(items: Sequence[Any]) -> list[Any]:
+    found = (leaf for _, leaf in named_leaves(items, registered=False))
+    return [leaf for leaf in found if type(leaf) not in SCALARS and not isinstance(leaf, Tensor)]
 
 
 def _can_be_cut(tensor: Tensor, rows: int) -> bool:

@@ -75,6 +75,10 @@ class _OutputJoiner(Joiner):
     ) -> None:
         self._losses, self._batch, self._on_doubt = losses, batch, on_doubt
         self._rows, self._total, self.dim = list(rows), sum(rows), dim
+        ragged = () if batch is None else batch.ragged.values()
+        self.allows_gaps = any(0 in lengths for lengths in ragged)
+        # Outputs may go by these too: the nodes or the images of each chunk that has any.
+        self._items = [[length for length in lengths if length] for lengths in ragged]
         self.weights = [float(weight) for weight in weights]
         if not all(0 <= weight < math.inf for weight in self.weights):
             raise ValueError(f"The chunks' weights must be finite and not negative, but are {self.weights}.")
@@ -101,9 +105,13 @@ class _OutputJoiner(Joiner):
         shapes = [part.shape for part in parts]
         if all(len(shape) > dim for shape in shapes) and [shape[dim] for shape in shapes] == self.rows:
             return self.cat(parts, dim, path)
-        if not any(shapes) and first.is_floating_point() and (_is_loss(path) or path in self._losses):
+        is_loss = first.is_floating_point() and (_is_loss(path) or path in self._losses)
+        if is_loss and not any(shapes) and len(parts) == len(self.rows):
             wide = torch.promote_types(first.dtype, torch.float32)
             return self._loss([part.to(first.device, wide) for part in parts]).to(first.dtype)
+        lengths = [shape[0] if shape else 0 for shape in shapes]
+        if lengths in self._items:
+            return self.cat(parts, 0, path)
         dims = self._other_dims(shapes)
         if all_equal(parts):
             if not dims or not first.numel() or all(part.is_set_to(first) for part in parts):
@@ -111,6 +119,8 @@ class _OutputJoiner(Joiner):
             reason = f"it is equal in all chunks, yet its shape {list(first.shape)} could hold their rows"
         elif len(dims) == 1:
             return self.cat(parts, dims[0], path)
+        elif not dims and any(_in_proportion(lengths, items) for items in self._items):
+            return self.cat(parts, 0, path)
         elif not any(shapes):
             reason = "it is a scalar that differs between chunks (a loss is averaged if named so, or first)"
         else:
@@ -124,6 +134,8 @@ class _OutputJoiner(Joiner):
         return super().values(parts, path)
 
     def _has_value_per_row(self, parts: Sequence[Any], path: Path) -> bool:
+        if path and self._has_value_per_item(parts):
+            return True
         if not self._follow_rows(parts):
             return False
         if len(set(self.rows)) > 1 or super()._has_value_per_row(parts, path):
@@ -160,13 +172,23 @@ class _OutputJoiner(Joiner):
         )
         return joined
 
+    def _has_value_per_item(self, parts: Sequence[Any]) -> bool:
+        """Whether these hold a tensor for each image, say, and not one for each layer of all images."""
+        lengths, held = list(map(len, parts)), list(chain.from_iterable(parts))
+        if lengths not in self._items or not all(isinstance(x, Tensor) and x.ndim for x in held):
+            return False
+        if len(set(lengths)) > 1:
+            return True
+        columns = (list(map(len, column)) for column in zip(*parts, strict=True))
+        return are_alike(held) and any(sizes not in [self.rows, *self._items] for sizes in columns)
+
     def _follow_rows(self, parts: Sequence[Any]) -> bool:
         return len(parts[0]) == self._rows[0] and list(map(len, parts)) == self._rows
 
     def _other_dims(self, shapes: list[torch.Size]) -> list[int]:
         """The dimensions that could hold the rows, given that the expected one does not."""
         ndim = len(shapes[0])
-        if not ndim or any(len(shape) != ndim for shape in shapes):
+        if not ndim or len(shapes) != len(self.rows) or any(len(shape) != ndim for shape in shapes):
             return []
         dims = [dim for dim in range(ndim) if [shape[dim] for shape in shapes] == self.rows]
         # Tokens flattened row by row. Had time come first, the chunks' tokens would interleave.
@@ -189,6 +211,11 @@ def _may_be_rows(parts: Sequence[Any]) -> bool:
     found = leaves(parts)
     has_data = any(isinstance(leaf, Tensor) or holds_rows(leaf) for leaf in found)
     return has_data and not any(is_cache(type(leaf)) for leaf in found)
+
+
+def _in_proportion(one: Sequence[int], other: Sequence[int]) -> bool:
+    is_alike = len(one) == len(other) and all(one)
+    return is_alike and all(a * other[0] == b * one[0] for a, b in zip(one, other, strict=True))
 
 
 def _first_sizes(items: Sequence[Any]) -> tuple[Any, ...]:

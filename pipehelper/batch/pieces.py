@@ -92,7 +92,7 @@ class _Pieces:
         if len(mains) < len(self.mains):
             return own
         # A piece may be too small to show that its list has the rows, so one that shows it speaks for all.
-        shown = {main.path for main in mains if not isinstance(main.value, Tensor)}
+        shown = {main.path for main in mains if main.is_list}
         for reading in lengths:
             varies = len(set(reading.rows)) > 1 and are_alike(reading.main.value)
             if reading.main.path in shown or (varies and is_inside(mains[0].path, [reading.main.path])):

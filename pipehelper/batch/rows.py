@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import inspect
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from pipehelper._numbers import whole_number
-from pipehelper.batch.containers import attributes, is_cache, kind_of
+from pipehelper.batch.containers import attributes, is_cache, kind_of, recipe_of
+from pipehelper.batch.custom import as_custom
 from pipehelper.batch.markers import Along, Chunks, Marker, PerRow, check_chunk_count
 from pipehelper.batch.tree import (
     MAX_DEPTH,
@@ -29,7 +31,7 @@ _MOST_ATTRIBUTES = 128
 
 
 class Source(NamedTuple):
-    """A tensor or a list that could define the rows of a batch, or a `Chunks` marker."""
+    """A tensor, a list or a `Custom` that could define the rows of a batch, or a `Chunks` marker."""
 
     path: Path
     value: Any
@@ -39,12 +41,16 @@ class Source(NamedTuple):
     def rows(self) -> int:
         return int(self.value.size(self.dim)) if isinstance(self.value, Tensor) else len(self.value)
 
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.value, (list, tuple))
+
 
 def sources(batch: Any, dim: int = 0, prefix: Path = (), depth: int = 0) -> Iterator[Source]:
-    """The tensors that have a dimension to cut, the lists in `PerRow`, and the `Chunks` markers, in order."""
+    """The tensors and registered objects with rows, the lists in `PerRow`, and the `Chunks`, in order."""
     if depth + len(prefix) > MAX_DEPTH:
         raise too_deep()
-    for path, leaf in named_leaves(batch):
+    for path, leaf in named_leaves(batch, registered=False):
         if isinstance(leaf, Tensor):
             if -leaf.ndim <= dim < leaf.ndim:
                 yield Source(prefix + path, leaf, dim % leaf.ndim)
@@ -54,6 +60,8 @@ def sources(batch: Any, dim: int = 0, prefix: Path = (), depth: int = 0) -> Iter
             yield Source(prefix + path, leaf, dim)
         elif isinstance(leaf, PerRow):
             yield Source(prefix + path, leaf.items, 0)
+        elif (custom := as_custom(leaf)) is not None and custom.sizes is not None:
+            yield Source(prefix + path, custom, 0)
 
 
 def main_source(found: Sequence[Source], main_input: str | None) -> Source | None:
@@ -70,6 +78,20 @@ def even_rows(total: int, most: int) -> list[int]:
     check_chunk_count(count)
     size, longer = divmod(total, count)
     return [size + 1] * longer + [size] * (count - longer)
+
+
+def balanced_rows(sizes: Sequence[float], most: int) -> list[int]:
+    """The rows of at most `most` chunks, none empty, whose `sizes` have about equal sums."""
+    rows = even_rows(len(sizes), most)
+    if len(set(sizes)) == 1:
+        return rows
+    running, bounds = list(accumulate(sizes, initial=0.0)), [0]
+    for left in range(len(rows), 1, -1):
+        # Each aims at an equal share of what remains, so one large row does not starve the chunks after it.
+        aim = running[bounds[-1]] + (running[-1] - running[bounds[-1]]) / left
+        stop = bisect_left(running, aim, bounds[-1] + 1, len(sizes) - left + 1)
+        bounds.append(stop - (stop > bounds[-1] + 1 and aim - running[stop - 1] < running[stop] - aim))
+    return [stop - start for start, stop in pairwise([*bounds, len(sizes)])]
 
 
 def name_of(path: Path, call: bool) -> str:
@@ -112,7 +134,7 @@ def holds_rows(leaf: Any) -> bool:
         if cls in SCALARS or id(node) in seen:
             continue
         seen[id(node)] = node
-        if isinstance(node, Marker) or is_cache(cls):
+        if isinstance(node, Marker) or is_cache(cls) or recipe_of(cls) is not None:
             return True
         if hasattr(cls, "__array__"):  # tensors and NumPy's arrays
             if getattr(node, "ndim", 1):

@@ -1,8 +1,8 @@
 """The one walk over nested batches.
 
-Tuples, lists, mappings, named tuples and dataclasses are containers, and keep their types. With
-`caches=True`, so are objects that have a `reorder_cache` method. Everything else is a leaf, even
-`torch.Size`.
+Tuples, lists, mappings, named tuples and dataclasses are containers, and keep their types. So are
+registered types, and with `caches=True` objects that have a `reorder_cache` method. Everything else is a
+leaf, even `torch.Size`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipehelper.batch.containers import LIST, OBJECT, Attribute, Kind, attributes, is_cache, kind_of
+from pipehelper.batch.containers import (
+    LIST,
+    OBJECT,
+    Attribute,
+    Kind,
+    attributes,
+    is_cache,
+    kind_of,
+    recipe_of,
+)
 
 Path = tuple[Hashable, ...]
 
@@ -78,22 +87,27 @@ def _gather(nodes: Iterable[Any], caches: bool, depth: int, found: list[Any]) ->
             _gather(kind.values(node), caches, depth + 1, found)
 
 
-def named_leaves(tree: Any, *, caches: bool = False) -> list[tuple[Path, Any]]:
-    """Every leaf, depth first, with the keys that lead to it."""
+def named_leaves(tree: Any, *, caches: bool = False, registered: bool = True) -> list[tuple[Path, Any]]:
+    """Every leaf, depth first, with the keys that lead to it.
+
+    With `registered=False` an instance of a registered type is a leaf, as it is to the rules for cutting.
+    """
     found: list[tuple[Path, Any]] = []
-    _gather_named(tree, (), caches, found)
+    _gather_named(tree, (), caches, registered, found)
     return found
 
 
-def _gather_named(node: Any, path: Path, caches: bool, found: list[tuple[Path, Any]]) -> None:
+def _gather_named(
+    node: Any, path: Path, caches: bool, registered: bool, found: list[tuple[Path, Any]]
+) -> None:
     cls: type = type(node)
-    if (kind := kind_of(cls, caches)) is None:
+    if (kind := kind_of(cls, caches)) is None or (not registered and recipe_of(cls) is not None):
         found.append((path, node))
     elif len(path) >= MAX_DEPTH:
         raise too_deep()
     else:
         for key, value in kind.items(node):
-            _gather_named(value, (*path, key), caches, found)
+            _gather_named(value, (*path, key), caches, registered, found)
 
 
 def named_sequences(tree: Any) -> list[tuple[Path, Any]]:
@@ -105,7 +119,7 @@ def named_sequences(tree: Any) -> list[tuple[Path, Any]]:
 
 def _gather_sequences(node: Any, path: Path, found: list[tuple[Path, Any]]) -> None:
     cls: type = type(node)
-    if (kind := kind_of(cls)) is None:
+    if (kind := kind_of(cls)) is None or recipe_of(cls) is not None:
         return
     if len(path) >= MAX_DEPTH:
         raise too_deep()
@@ -248,4 +262,7 @@ def _shallow_copy(node: Any) -> Any:
 
 def is_opaque(node: Any) -> bool:
     """Whether `node` is a tensor or code, whose attributes are no part of a batch."""
-    return isinstance(node, (Tensor, ModuleType)) or (callable(node) and not is_cache(type(node)))
+    cls: type = type(node)
+    return isinstance(node, (Tensor, ModuleType)) or (
+        callable(node) and not (is_cache(cls) or recipe_of(cls))
+    )

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper.batch import Cut, leaves, named_leaves
-from pipehelper.batch.containers import attributes
+from pipehelper.batch.containers import attributes, recipe_of
 from pipehelper.batch.lists import is_inside
 from pipehelper.batch.tree import Path, named_sequences
 from pipehelper.calls.functions import (
@@ -51,19 +51,25 @@ def kind_of_call(function: Callable[..., Any] | None, pieces: Cut) -> Hashable:
 
 def _structure(pieces: Cut, is_call: bool) -> Hashable:
     """What the batch has where. It leaves out whatever belongs to particular rows."""
-    first, last = pieces.chunks[0], pieces.chunks[-1]
+    first, last = pieces.chunks[pieces.fullest()], pieces.chunks[-1]
     lists = {
         path: None
         for path, node in named_sequences(first)
         if path in pieces.lists or (not (is_call and len(path) < 2) and _is_data(path, node))
     }
     found: list[Hashable] = [path for path in lists if not is_inside(path, lists)]
+    found += [
+        (path, 0 in lengths) for path, lengths in sorted(pieces.ragged.items(), key=lambda x: repr(x[0]))
+    ]
     others: dict[Path, Any] | None = None
-    for path, leaf in named_leaves(first):
+    for path, leaf in named_leaves(first, registered=False):
         if lists and is_inside(path, lists):
             continue
+        cls: type = type(leaf)
         if isinstance(leaf, Tensor):
             found.append((path, leaf.dtype))
+        elif recipe_of(cls) is not None:
+            found.append((path, _name_of(cls), _fields(leaf)))
         elif isinstance(leaf, str):
             # Where `Chunks` have a string each, it is a text or an identifier of their rows.
             others = others or dict(named_leaves(last))
@@ -74,6 +80,12 @@ def _structure(pieces: Cut, is_call: bool) -> Hashable:
         else:
             found.append((path, _Settings().of(leaf) if isinstance(leaf, _ROUTINES) else _setting(leaf)))
     return tuple(found)
+
+
+def _fields(registered: Any) -> Hashable:
+    """The tensors and switches of a registered object. Its lists and other values may go by its rows."""
+    named = [(path, x) for path, x in named_leaves(registered) if all(isinstance(key, str) for key in path)]
+    return tuple((path, getattr(x, "dtype", x)) for path, x in named if isinstance(x, Tensor | bool))
 
 
 def _is_data(path: Path, items: Sequence[Any]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipehelper.batch import Cut, tensors
 from pipehelper.batch.joining import Joiner, all_equal
 from pipehelper.batch.tree import Path
 from pipehelper.check.outcome import Digest, are_close
@@ -17,15 +18,19 @@ from pipehelper.loss.weights import Weights
 
 @dataclass
 class Rules:
-    """How to join the outputs of one kind of call. A tensor that is not weighed, or named here, is shared.
+    """How to join the outputs of one kind of call. A tensor that is not named here must be weighed.
 
     Attributes:
         dims: The dimension in which each tensor is concatenated.
         lists: The lists and tuples that are chained, since they have an item for each row.
+        shared: The tensors that are the same in every chunk.
+        allows_gaps: Whether a chunk may lack inputs that others have, and so their outputs.
     """
 
     dims: dict[Path, int] = field(default_factory=dict)
     lists: set[Path] = field(default_factory=set)
+    shared: set[Path] = field(default_factory=set)
+    allows_gaps: bool = False
 
 
 class RuleJoiner(Joiner):
@@ -35,6 +40,7 @@ class RuleJoiner(Joiner):
 
     def __init__(self, rules: Rules, rows: list[int], weights: Mapping[Path, Weights]) -> None:
         self.rules, self._rows, self.weights = rules, rows, dict(weights)
+        self.allows_gaps = rules.allows_gaps
 
     @property
     def rows(self) -> list[int]:
@@ -44,8 +50,10 @@ class RuleJoiner(Joiner):
         self.require(Tensor, parts, path)
         if (dim := self.rules.dims.get(path)) is not None:
             return self.cat(parts, dim, path)
-        if (weights := self.weights.get(path)) is not None:
+        if (weights := self.weights.get(path)) is not None and len(parts) == len(self.rows):
             return _weighted(parts, weights)
+        if path not in self.rules.shared:
+            raise ValueError(self.cannot(path, "the rows that were checked did not show how"))
         if all(part is parts[0] for part in parts) or all_equal(parts):
             return parts[0]
         raise ValueError(self.cannot(path, "it differs between chunks"))
@@ -61,8 +69,8 @@ Fit = Callable[[Path, Sequence[Tensor], Tensor, torch.dtype], Weights | None]
 class LearningJoiner(RuleJoiner):
     """Makes each rule as it comes to it. `expected` has the digests of the whole batch's outputs."""
 
-    def __init__(self, rows: list[int], expected: Mapping[Path, Any], tolerance: float, fit: Fit) -> None:
-        super().__init__(Rules(), rows, {})
+    def __init__(self, pieces: Cut, expected: Mapping[Path, Any], tolerance: float, fit: Fit) -> None:
+        super().__init__(Rules(allows_gaps=bool(pieces.ragged)), pieces.rows, {})
         self._expected, self._tolerance, self._fit = expected, tolerance, fit
         self.saw_rows_differ = False
 
@@ -80,6 +88,8 @@ class LearningJoiner(RuleJoiner):
                     raise ValueError(self.cannot(path, "it is neither a mean nor a sum of the chunks' own"))
                 self.weights[path] = weights
                 self.saw_rows_differ |= not all_equal(parts)
+            else:
+                self.rules.shared.add(path)
             return super().tensors(parts, path)
         dims = [dim for dim, size in enumerate(whole.shape) if shapes[0][dim : dim + 1] != (size,)]
         if len(dims) > 1:
@@ -93,6 +103,10 @@ class LearningJoiner(RuleJoiner):
             rows = joined.detach().movedim(dim, 0).reshape(sum(self.rows), -1)
             self.saw_rows_differ |= bool((rows != rows[0]).any())
         return joined
+
+    def joined_by(self, join: Callable[[list[Any]], Any], parts: Sequence[Any]) -> Any:
+        self.saw_rows_differ |= not all(map(all_equal, zip(*map(tensors, parts), strict=False)))
+        return super().joined_by(join, parts)
 
     def _has_value_per_row(self, parts: Sequence[Any], path: Path) -> bool:
         places = {

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipehelper.batch import Along, Chunks, Cut, Whole, cut, named_leaves, uncut
 from pipehelper.batch.containers import kind_of
+from pipehelper.batch.custom import Custom, recognized
 from pipehelper.batch.cutting import Cutter
 from pipehelper.batch.lists import Lists, is_inside
 from pipehelper.batch.rows import main_source, sources
@@ -32,6 +34,7 @@ class Batch:
     most: MostChunks
     main_input: str | None
     is_call: bool
+    model: nn.Module | None = None
 
     def whole(self) -> Cut:
         return cut(self.value, 1, main_input=self.main_input, call=self.is_call)
@@ -41,7 +44,7 @@ class Batch:
         return main is not None and main.rows > 0
 
     def cut(self, layout: Layout) -> MarkedBatch:
-        value = self.value
+        value = self._recognized
         for path, dim in layout:
             value = _marked(value, path, dim)
         pieces = cut(value, self.most, main_input=self.main_input, call=self.is_call, on_doubt=_ignore)
@@ -66,9 +69,19 @@ class Batch:
         if failure is not None and not tried:
             raise failure
 
+    @cached_property
+    def _recognized(self) -> Any:
+        """The batch as the registered types read it, unless the rest of it cannot be cut to match."""
+        if (value := recognized(self.value, self.model, checked=True)) is not self.value:
+            try:
+                next(replace(self, value=value, model=None).readings())
+            except (TypeError, ValueError):
+                return self.value
+        return value
+
     def _layouts(self) -> Iterator[Layout]:
         yield ()
-        found = list(sources(self.value))
+        found = list(sources(self._recognized))
         if (main := main_source(found, self.main_input)) is None or not main.rows:
             return
         votes = Counter(source.rows for source in found if source.rows != 1)
@@ -84,9 +97,9 @@ class Batch:
 
     def _choices(self, rows: int) -> dict[Path, list[int | None]]:
         """For each tensor that has no marker, where it may have its rows."""
-        per_row = Lists(self.value, call=self.is_call).per_row(rows, None)
+        per_row = Lists(self._recognized, call=self.is_call).per_row(rows, None)
         choices: dict[Path, list[int | None]] = {}
-        for path, leaf in named_leaves(self.value):
+        for path, leaf in named_leaves(self._recognized, registered=False):
             if isinstance(leaf, Tensor) and path and leaf.dim() and not is_inside(path, per_row):
                 dims: list[int | None] = [dim for dim, size in enumerate(leaf.shape) if size == rows]
                 choices[path] = [None, *dims] if len(leaf) == 1 else [*dims, None]
@@ -106,6 +119,11 @@ class MarkedBatch:
     def rows(self) -> int:
         return sum(self.pieces.rows)
 
+    @property
+    def needs_check(self) -> bool:
+        """Whether it must stay whole unless a check has approved its chunks."""
+        return any(isinstance(each.value, Custom) and each.value.needs_check for each in sources(self.value))
+
     def part(self, start: int, rows: Sequence[int]) -> Cut:
         """Chunks of so many `rows`, from row `start` on."""
         if list(rows) == [self.rows]:
@@ -113,8 +131,10 @@ class MarkedBatch:
         before, after = [start] * bool(start), self.rows - start - sum(rows)
         sizes = [*before, *rows, *[after] * bool(after)]
         cutter = Cutter(sizes, None, call=self.is_call, independent=True, lists=self.pieces.lists)
-        chunks = cutter.cut(self.value)[len(before) :][: len(rows)]
-        return Cut(chunks, list(rows), self.pieces.dim, self.pieces.lists)
+        wanted = slice(len(before), len(before) + len(rows))
+        chunks = cutter.cut(self.value)[wanted]
+        ragged = {path: lengths[wanted] for path, lengths in cutter.ragged.items()}
+        return Cut(chunks, list(rows), self.pieces.dim, self.pieces.lists, ragged=ragged)
 
 
 def has_chunks(batch: Any) -> bool:

@@ -40,8 +40,14 @@ def choose(
 ) -> Sample:
     """The sample of `size` rows that best tells `weightings` apart. A first one must test the cut too."""
 
-    def merit(choice: tuple[int, int]) -> tuple[int, int, float]:
+    # The pieces should be like the chunks in having images, say. Joining their outputs is learnt from two.
+    wanted = {
+        path: 1 if 0 in lengths and not batch.is_call else 2 for path, lengths in batch.pieces.ragged.items()
+    }
+
+    def merit(choice: tuple[int, int]) -> tuple[int, int, int, float]:
         start, first = choice
+        filled = {path: counts.filled(path, [start, start + first, start + size]) for path in wanted}
         found = (counts.between(each, [start, start + first, start + size]) for each in weightings)
         weights = [each for each in found if each is not None and sum(each) > 0]
         shares = [each[0] / sum(each) for each in weights]
@@ -49,6 +55,7 @@ def choose(
         scoring = sum(min(each) > 0 for each in weights) if is_first else 0
         return (
             scoring,
+            sum(bool(filled[path]) + (filled[path] == wanted[path]) for path in wanted) if is_first else 0,
             len({round(share, 6) for share in shares}),
             max(shares, default=0) - min(shares, default=0),
         )

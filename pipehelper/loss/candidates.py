@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor
 
 from pipehelper.batch import Cut
+from pipehelper.batch.custom import Custom
 from pipehelper.batch.rows import Source, sources
-from pipehelper.batch.tree import Path, named_sequences
+from pipehelper.batch.tree import Path, named_leaves, named_sequences
 from pipehelper.loss.counts import Count, holds_classes, weigh
 from pipehelper.loss.weights import Weights
 
@@ -54,12 +56,25 @@ class Measure(NamedTuple):
         counted = self.function(tensor, self.value).movedim(source.dim, 0)
         return counted.reshape(source.rows, -1).sum(1, dtype=torch.float32)
 
+    def per_piece(self, pieces: Sequence[Tensor]) -> Tensor:
+        """For a tensor that a registered type cuts. Each of `pieces` is what one row has of it."""
+        if self.function is _length:
+            return torch.tensor([len(each) for each in pieces], dtype=torch.float32, device="cpu")
+        flat = [each.detach()[..., self.start : self.stop].flatten() for each in pieces]
+        counted = self.function(torch.cat(flat), self.value).float()
+        return torch.stack([each.sum() for each in counted.split([len(each) for each in flat])])
+
 
 Weighting = Basis | Measure
 
 
 def _itself(tensor: Tensor, _: int) -> Tensor:
     return tensor
+
+
+def _length(tensor: Tensor, _: int) -> Tensor:
+    """Stands for the size of dimension 0, such as the nodes of a graph."""
+    return tensor.new_ones(len(tensor))
 
 
 def _is_number(tensor: Tensor, _: int) -> Tensor:
@@ -82,16 +97,35 @@ class ClassWeights:
         return self.table.to(targets.device)[targets.long() * is_class] * is_class
 
 
+@dataclass
+class _Ragged:
+    """The tensor `whole`, which is at `path` in an object of a registered type."""
+
+    owner: Custom
+    path: Path
+    whole: Tensor
+
+    @cached_property
+    def pieces(self) -> list[Tensor]:
+        """What each row has of it."""
+        rows = (dict(named_leaves(self.owner.part(row, row + 1))) for row in range(len(self.owner)))
+        found = (row.get(self.path) for row in rows)
+        return [x if isinstance(x, Tensor) and x.dim() else self.whole[:0] for x in found]
+
+
 class Counts:
     """What the rows of one batch weigh under each weighting. `given` is the user's `weight`, if any."""
 
     def __init__(self, batch: Any, rows: int, given: Callable[[Any], Any] | None) -> None:
         self._given = given
-        self._sources = {
-            source.path: source
-            for source in sources(batch)
-            if _is_plain(source.value) and source.rows == rows
-        }
+        found = [source for source in sources(batch) if source.rows == rows]
+        self._sources = {source.path: source for source in found if _is_plain(source.value)}
+        self._ragged: dict[Path, _Ragged] = {}
+        for path, custom, _ in found:
+            for inner, leaf in named_leaves(custom.value) if isinstance(custom, Custom) else ():
+                if _is_plain(leaf) and leaf.dim():
+                    self._sources[path + inner] = Source(path + inner, leaf, 0)
+                    self._ragged[path + inner] = _Ragged(custom, inner, leaf)
         for path, items in named_sequences(batch):
             if len(items) == rows and (numbers := _numbers_of(items)) is not None:
                 self._sources[path] = Source(path, numbers, 0)
@@ -100,7 +134,8 @@ class Counts:
     def candidates(self, special: Iterable[int]) -> list[Weighting]:
         """All that are usual, the likeliest first. `special` are integers that may stand for padding."""
         measures = (each for source in self._sources.values() for each in _measures(source, set(special)))
-        return [*[Basis.GIVEN] * (self._given is not None), Basis.ROWS, Basis.SUM, *measures]
+        lengths = (Measure(path, _length) for path in self._ragged)
+        return [*[Basis.GIVEN] * (self._given is not None), Basis.ROWS, Basis.SUM, *lengths, *measures]
 
     def by_class(self, tables: Iterable[tuple[ClassWeights, int]]) -> list[Weighting]:
         """The candidates for cross-entropies with class weights, each given with the index it ignores."""
@@ -135,7 +170,7 @@ class Counts:
         """Fetch their numbers from the device in one go, and return those that this batch has."""
         found = [each for each in weightings if isinstance(each, Basis) or each.path in self._sources]
         if new := [each for each in found if isinstance(each, Measure) and each not in self._running]:
-            rows = [each.per_row(self._sources[each.path]) for each in new]
+            rows = [self._per_row(each) for each in new]
             table = torch.stack([row.to(rows[0].device) for row in rows]).tolist()
             self._running.update(zip(new, (list(accumulate(row, initial=0.0)) for row in table), strict=True))
         return found
@@ -145,6 +180,11 @@ class Counts:
         if (running := self._running.get(weighting)) is None:
             return None
         return [float(running[stop] - running[start]) for start, stop in pairwise(bounds)]
+
+    def filled(self, path: Path, bounds: Sequence[int]) -> int:
+        """How many of the pieces between `bounds` have something of the ragged tensor at `path`."""
+        self.count([measure := Measure(path, _length)])
+        return sum(map(bool, self.between(measure, bounds) or ()))
 
     def weights(self, weighting: Weighting, pieces: Cut, start: int = 0) -> Weights:
         """Those of `pieces`, which begin at row `start`."""
@@ -156,6 +196,11 @@ class Counts:
             each = weigh(pieces.chunks, self._given)
         is_valid = all(0 <= weight < math.inf for weight in each)
         return Weights(each, sum(each)) if is_valid else Weights([0.0] * len(each), 0.0)
+
+    def _per_row(self, measure: Measure) -> Tensor:
+        if (ragged := self._ragged.get(measure.path)) is not None:
+            return measure.per_piece(ragged.pieces)
+        return measure.per_row(self._sources[measure.path])
 
 
 def _is_plain(value: Any) -> bool:

@@ -7,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.data import default_collate
 
 from pipehelper.batch import Along, Chunks, Whole, cut, join, uncut
@@ -220,7 +219,6 @@ def empty_cache():
 
 
 UNCUTTABLE = {
-    "BlockMask": lambda: BlockMask.from_kv_blocks(torch.ones(4, 1, 1).int(), torch.zeros(4, 1, 1, 1).int()),
     "DynamicCache": empty_cache,
     "SimpleNamespace": lambda: SimpleNamespace(inner=SimpleNamespace(masks={"a": [X]})),
     "ndarray": lambda: X.numpy(),
