@@ -28,7 +28,7 @@ class _BlockMask(Kind):
     def build(self, node: Any, values: Sequence[Any]) -> Any:
         count = len(attributes(node))
         mask, captured = OBJECT.build(node, values[:count]), iter(values[count:])
-        mask.mask_mod = _map_captured(lambda _: next(captured), node.mask_mod)
+        mask.mask_mod = _map_captured(lambda _: next(captured), node.mask_mod, (node,))
         return mask
 
 
@@ -39,15 +39,15 @@ def _captured(mask: Any) -> list[Tensor]:
         found.append(tensor)
         return tensor
 
-    _map_captured(note, mask.mask_mod)
+    _map_captured(note, mask.mask_mod, (mask,))
     return found
 
 
-def _map_captured(fn: Callable[[Tensor], Tensor], node: Any, outer: tuple[Any, ...] = ()) -> Any:
-    """`node` with `fn(tensor)` for each tensor that it holds. `outer` are the functions that lead to it."""
+def _map_captured(fn: Callable[[Tensor], Tensor], node: Any, outer: tuple[Any, ...]) -> Any:
+    """`node` with `fn(tensor)` for each tensor that it holds. `outer` leads to it, and is left alone."""
     if isinstance(node, Tensor):
         return fn(node)
-    if type(node) not in (FunctionType, partial) or node in outer:
+    if type(node) not in (FunctionType, partial) or any(node is each for each in outer):
         return node
     inside = partial(_map_captured, fn, outer=(*outer, node))
     if type(node) is partial:
@@ -57,7 +57,8 @@ def _map_captured(fn: Callable[[Tensor], Tensor], node: Any, outer: tuple[Any, .
     cells, variables = list(node.__closure__ or ()), {}
     for index, cell in enumerate(cells):
         with suppress(ValueError):  # It is not assigned yet.
-            variables[index] = cell.cell_contents
+            if not any(cell.cell_contents is each for each in outer):
+                variables[index] = cell.cell_contents
     held = variables, node.__defaults__, node.__kwdefaults__
     if (mapped := map_instances(inside, object, held)) is held:
         return node

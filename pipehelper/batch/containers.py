@@ -86,7 +86,11 @@ class _Mapping(Kind):
         return node.values()
 
     def build(self, node: Any, values: Sequence[Any]) -> Any:
-        entries = dict(zip(node, values))  # noqa: B905 (the keyword alone costs a fifth of a small rebuild)
+        # `strict` alone would cost a fifth of a small rebuild.
+        return self.with_entries(node, dict(zip(node, values)))  # noqa: B905
+
+    def with_entries(self, node: Any, entries: dict[Any, Any]) -> Any:
+        """Return a mapping like `node` that holds `entries`, whatever their keys."""
         cls = type(node)
         if cls is dict:
             return entries
@@ -144,16 +148,15 @@ class Recipe:
     cut: Callable[[Any, int, int], Any] | None = None
     join: Callable[[list[Any]], Any] | None = None
     recognize: Callable[[Any, nn.Module], Any] | None = None
-    needs_check: bool = False
+    caveat: str | None = None
     kind: Kind = OBJECT
 
 
 RECIPES: dict[type | str, Recipe] = {}
-"""By class, or by its full name where importing it would be slow. The newest is last."""
+"""By class, or by its full name where importing it would be slow."""
 
 
 def add_recipe(cls: type | str, recipe: Recipe) -> None:
-    RECIPES.pop(cls, None)
     RECIPES[cls] = recipe
     recipe_of.cache_clear()
     kind_of.cache_clear()
@@ -178,10 +181,10 @@ def kind_of(cls: type, caches: bool = False) -> Kind | None:
         return TUPLE
     if issubclass(cls, list):
         return LIST
+    if recipe is not None and not issubclass(cls, dict):
+        return recipe.kind
     if issubclass(cls, Mapping):
         return MAPPING
-    if recipe is not None:
-        return recipe.kind
     return OBJECT if dataclasses.is_dataclass(cls) or is_cache(cls) else None
 
 

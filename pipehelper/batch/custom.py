@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from numbers import Integral, Real
@@ -28,19 +28,19 @@ class Custom(Marker):
     Attributes:
         sizes: The size of each row, or None if it fits any number of rows.
         part: `part(start, stop)` is what a chunk of those rows gets.
-        needs_check: Whether it may be cut only where the check has shown that to be right.
+        caveat: If there is one, it may be cut only where the check has shown that to be right.
     """
 
-    __slots__ = ("needs_check", "part", "sizes", "value")
+    __slots__ = ("caveat", "part", "sizes", "value")
 
     def __init__(
         self,
         value: Any,
         sizes: Sequence[float] | None,
         part: Callable[[int, int], Any],
-        needs_check: bool = False,
+        caveat: str | None = None,
     ) -> None:
-        self.value, self.sizes, self.part, self.needs_check = value, sizes, part, needs_check
+        self.value, self.sizes, self.part, self.caveat = value, sizes, part, caveat
 
     def __len__(self) -> int:
         return len(self.sizes or ())
@@ -67,9 +67,9 @@ def recognized(batch: Any, model: nn.Module | None, *, checked: bool = False) ->
     for library, integration in _INTEGRATIONS.items():
         if library in sys.modules:
             import_module(integration)
-    # The newest comes first, so that a user's type can take the place of one of ours.
-    recipes = [each for each in reversed(RECIPES.values()) if each.recognize]
-    recipes = [each for each in recipes if checked or not each.needs_check]
+    # Ours come last, so that a user's type can take the place of one.
+    classes = sorted(RECIPES, key=lambda cls: getattr(cls, "__module__", None) in _INTEGRATIONS.values())
+    recipes = [x for x in map(RECIPES.__getitem__, classes) if x.recognize and (checked or not x.caveat)]
     return _recognized(batch, model, recipes, 0) if recipes else batch
 
 
@@ -92,10 +92,15 @@ def _entries(mapping: Any, model: nn.Module, recipes: Sequence[Recipe]) -> dict[
     for recipe in recipes:
         assert recipe.recognize is not None
         if (found := recipe.recognize(mapping, model)) is not None and (whole := _custom(found, recipe)):
+            if not isinstance(own := whole.part(0, len(whole)), Mapping) or own.keys() - mapping.keys():
+                raise TypeError(
+                    f"The cut= of {type(found).__name__} must return a dict, since it has recognize=. Give "
+                    f"it only keys of the mapping that was recognized, which are {list(mapping)}."
+                )
             # A marker is the user's own word on how to cut an entry, so it stays.
-            keys = [key for key in whole.part(0, len(whole)) if not isinstance(mapping[key], Marker)]
+            keys = [key for key in own if not isinstance(mapping[key], Marker)]
             return {
-                key: Custom(mapping[key], whole.sizes, partial(_entry, whole, key), recipe.needs_check)
+                key: Custom(mapping[key], whole.sizes, partial(_entry, whole, key), recipe.caveat)
                 for key in keys
             }
     return {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -11,7 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pipehelper.batch.containers import Attribute, Kind, extras, is_cache, kind_of, recipe_of, with_attributes
+from pipehelper.batch.containers import (
+    MAPPING,
+    Attribute,
+    Kind,
+    attributes,
+    extras,
+    is_cache,
+    kind_of,
+    recipe_of,
+    with_attributes,
+)
 from pipehelper.batch.rows import holds_rows, is_per_row
 from pipehelper.batch.tree import MAX_DEPTH, Path, describe, leaves, too_deep
 
@@ -60,25 +70,26 @@ class Joiner:
 
     def _containers(self, kind: Kind, parts: Sequence[Any], path: Path) -> Any:
         """Join what the chunks hold under each key."""
-        first = max(parts, key=len) if self.allows_gaps and isinstance(parts[0], Mapping) else parts[0]
+        first = parts[0]
         cls: type = type(first)
-        values: list[Any] = []
-        for key, column in self._columns(kind, first, parts, path):
+        values: dict[Any, Any] = {}
+        for key, column in self._columns(kind, parts, path):
             if type(column[0]) is Tensor and not self.allows_gaps:
-                values.append(self.tensors(column, (*path, key)))
+                values[key] = self.tensors(column, (*path, key))
             elif key == "batch_size" and is_cache(cls) and list(column) == self.rows:
-                values.append(sum(column))  # a static cache notes its rows
+                values[key] = sum(column)  # a static cache notes its rows
             else:
-                values.append(self.join(column, (*path, key)))
-        if cls in (tuple, list) or not extras(first):
-            return kind.build(first, values)
-        # A ModelOutput keeps an entry that it lacks as an attribute, which must not hide another chunk's.
-        own = set(first) if isinstance(first, dict) else ()
+                values[key] = self.join(column, (*path, key))
+        whole = (
+            MAPPING.with_entries(first, values) if kind is MAPPING else kind.build(first, [*values.values()])
+        )
+        if cls in (tuple, list) or not (names := extras(whole)):
+            return whole
         beside = [
-            {Attribute(name): x for name, x in extras(part).items() if name not in own} for part in parts
+            {Attribute(name): x for name, x in extras(part).items() if name in names or name not in values}
+            for part in parts
         ]
-        joined = {str(name): value for name, value in self.join(beside, path).items()}
-        return with_attributes(kind.build(first, values), joined)
+        return with_attributes(whole, {str(name): value for name, value in self.join(beside, path).items()})
 
     def values(self, parts: Sequence[Any], path: Path) -> Any:
         """Join leaves that are not tensors: they must be the same in every chunk."""
@@ -137,23 +148,23 @@ class Joiner:
             for key, column in columns
         }
 
-    def _columns(
-        self, kind: Kind, like: Any, parts: Sequence[Any], path: Path
-    ) -> Iterable[tuple[Any, Sequence[Any]]]:
-        """Each key of the part `like`, with what the chunks hold there."""
+    def _columns(self, kind: Kind, parts: Sequence[Any], path: Path) -> Iterable[tuple[Any, Sequence[Any]]]:
+        """Each key, with what the chunks hold there."""
         if isinstance(parts[0], (list, tuple)):
             if len(lengths := set(map(len, parts))) > 1:
                 reason = f"its length is {min(lengths)} in one chunk and {max(lengths)} in another"
                 raise ValueError(self.cannot(path, reason))
             return zip(kind.keys(parts[0]), zip(*parts, strict=True), strict=True)
         entries = [dict(kind.items(part)) for part in parts]
-        keys = dict.fromkeys(kind.keys(like)).keys()
-        for other in entries:
-            if odd := other.keys() - keys if self.allows_gaps else other.keys() ^ keys:
-                raise ValueError(
-                    self.cannot(path, f"only some chunks have {', '.join(sorted(map(repr, odd)))}")
-                )
-        return [(key, [other.get(key) for other in entries]) for key in keys]
+        keys = list(dict.fromkeys(chain.from_iterable(entries)))
+        if odd := [key for key in keys if not all(key in each for each in entries)]:
+            if not (self.allows_gaps and kind is MAPPING):
+                reason = f"only some chunks have {', '.join(sorted(map(repr, odd)))}"
+                raise ValueError(self.cannot(path, reason))
+            # A ModelOutput can be read by position, and its attributes show where each entry belongs.
+            places = {name: index for index, name in enumerate(attributes(parts[0]))}
+            keys.sort(key=lambda key: places.get(str(key), len(places)))
+        return [(key, [each.get(key) for each in entries]) for key in keys]
 
 
 def all_equal(parts: Sequence[Tensor]) -> bool:

@@ -19,7 +19,7 @@ def register_type(
     cut: Callable[[T, int, int], Any] | None = None,
     join: Callable[[list[T]], T] | None = None,
     recognize: Callable[[Mapping[Any, Any], nn.Module], T | None] | None = None,
-    needs_check: bool = False,
+    caveat: str | None = None,
 ) -> None:
     """Let instances of `cls` and of its subclasses be part of a batch, a layer's arguments or an output.
 
@@ -36,8 +36,8 @@ def register_type(
             mapping of a batch, and returns None or a `cls` that describes it. `cut` then returns a dict of
             the entries that need special care. Other entries are cut as usual, and a chunk does without one
             that `cut` returns for the whole batch but not for its rows.
-        needs_check: Whether cutting such a mapping is right for some models only. It is then cut only where
-            `check=True` has shown that the result stays the same.
+        caveat: If cutting such a mapping is right for some models only, a sentence that says for which. It is
+            then cut only where `check=True` finds the same result, and a warning quotes this otherwise.
 
     Raises:
         TypeError: `cls` is no such class, or something is no function.
@@ -53,6 +53,6 @@ def register_type(
             raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
     if (rows is None) != (cut is None) or (recognize is not None and cut is None):
         raise ValueError(f"A {cls.__name__} can be cut only with both rows= and cut=. Pass the two together.")
-    if needs_check and recognize is None:
-        raise ValueError("needs_check is for mappings that are recognized. Pass recognize=, or leave it out.")
-    add_recipe(cls, Recipe(rows, cut, join, recognize, needs_check))
+    if caveat is not None and (recognize is None or not isinstance(caveat, str)):
+        raise ValueError("caveat is a sentence about mappings that are recognized. Pass recognize= with it.")
+    add_recipe(cls, Recipe(rows, cut, join, recognize, caveat))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pipehelper.batch import Along, Chunks, Cut, Whole, cut, named_leaves, uncut
 from pipehelper.batch.containers import kind_of
-from pipehelper.batch.custom import Custom, recognized
+from pipehelper.batch.custom import Custom, as_custom, recognized
 from pipehelper.batch.cutting import Cutter
 from pipehelper.batch.lists import Lists, is_inside
 from pipehelper.batch.rows import main_source, sources
@@ -96,13 +96,15 @@ class Batch:
                     yield _layout(likeliest | {path: dim})
 
     def _choices(self, rows: int) -> dict[Path, list[int | None]]:
-        """For each tensor that has no marker, where it may have its rows."""
+        """For each tensor or registered object that has no marker, where it may have its rows."""
         per_row = Lists(self._recognized, call=self.is_call).per_row(rows, None)
         choices: dict[Path, list[int | None]] = {}
         for path, leaf in named_leaves(self._recognized, registered=False):
             if isinstance(leaf, Tensor) and path and leaf.dim() and not is_inside(path, per_row):
                 dims: list[int | None] = [dim for dim, size in enumerate(leaf.shape) if size == rows]
                 choices[path] = [None, *dims] if len(leaf) == 1 else [*dims, None]
+            elif not isinstance(leaf, Custom) and path and (custom := as_custom(leaf)):
+                choices[path] = [0, None] if len(custom) in (1, rows) else [None]
         return choices
 
 
@@ -120,9 +122,10 @@ class MarkedBatch:
         return sum(self.pieces.rows)
 
     @property
-    def needs_check(self) -> bool:
-        """Whether it must stay whole unless a check has approved its chunks."""
-        return any(isinstance(each.value, Custom) and each.value.needs_check for each in sources(self.value))
+    def caveat(self) -> str | None:
+        """Why it must stay whole unless a check has approved its chunks, if that is so."""
+        customs = (each.value for each in sources(self.value) if isinstance(each.value, Custom))
+        return next((each.caveat for each in customs if each.caveat), None)
 
     def part(self, start: int, rows: Sequence[int]) -> Cut:
         """Chunks of so many `rows`, from row `start` on."""

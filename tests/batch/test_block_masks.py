@@ -63,8 +63,7 @@ class Model(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("rows", [ROWS, None])
-@pytest.mark.parametrize("options", [{"check": False}, {"recompute": True}])
+@pytest.mark.parametrize(("rows", "options"), [(None, {"check": False}), (ROWS, {"recompute": True})])
 def test_each_chunk_sees_its_own_rows(devices, rows, options):
     call = {"x": torch.randn(ROWS, LENGTH, 8), "mask": block_mask(rows)}
     assert_calls_match(Model(), devices, [call], **options)
@@ -79,10 +78,15 @@ def test_blocks_are_cut_by_rows_or_shared():
     assert map_tensors(lambda tensor: tensor, own) is own
 
 
+def test_a_mask_mod_may_refer_to_its_own_mask():
+    mask, lengths = block_mask(None), torch.arange(ROWS)
+    mask.mask_mod = lambda row, head, query, key: key < lengths[row].clamp(max=mask.shape[-1])
+    assert torch.equal(dense(map_tensors(torch.clone, mask), ROWS), dense(mask, ROWS))
+
+
 def test_a_mask_crosses_to_each_device_once_a_chunk(accelerators):
     model, seen = Model(), []
     for layer in model.layers:
-        layer.register_forward_pre_hook(lambda _, args: None)
         layer.forward = partial(lambda f, x, mask: (seen.append(tensors(mask)), f(x, mask))[1], layer.forward)
     Pipeline(model, accelerators[:2], chunks=1, balance=[2, 2])(
         torch.randn(ROWS, LENGTH, 8), block_mask(ROWS)

@@ -95,6 +95,14 @@ def test_outputs_are_joined_with_and_without_the_check(devices):
         assert_calls_match(Network(), devices, [{"graphs": rings(*SIZES)}], check=check)
 
 
+def test_the_check_shares_an_object_whose_rows_are_not_the_batchs():
+    def loss(model, batch):
+        return (batch["x"] @ model(batch["graphs"])["scores"].mean(0) - batch["y"]).square().mean()
+
+    batch = {"x": torch.randn(8, 2), "y": torch.randn(8), "graphs": rings(2, 3, 4)}
+    assert_steps_match(Network(), ["cpu"] * 2, [batch], loss)
+
+
 def test_the_helper_splits_moves_and_joins_them(accelerators):
     graphs = rings(*SIZES)
     chunks = PipelineHelper.split({"graphs": graphs, "y": torch.arange(8)}, 3)
@@ -185,7 +193,7 @@ def test_a_mapping_is_recognized_by_its_keys():
         (rings(2), {}, TypeError, "takes a class"),
         (Graphs, {"rows": 3, "cut": len}, TypeError, "rows must be a function"),
         (Graphs, {"rows": len}, ValueError, "both rows= and cut="),
-        (Graphs, {"needs_check": True}, ValueError, "Pass recognize="),
+        (Graphs, {"caveat": "Some models only."}, ValueError, "Pass recognize="),
     ],
 )
 def test_bad_registrations_are_refused(cls, options, error, text):

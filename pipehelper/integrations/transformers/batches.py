@@ -19,6 +19,10 @@ from pipehelper.batch import register_type
 
 _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 _IGNORED = -100
+_CAVEAT = (
+    "A packed row can be cut only if its documents do not see each other. For most models of transformers "
+    "that takes position_ids and use_cache=False."
+)
 
 
 class _Ragged(NamedTuple):
@@ -50,7 +54,9 @@ class _Rows:
     def cut(self, start: int, stop: int) -> dict[str, Any]:
         chunk: dict[str, Any] = {}
         for key, (dim, bounds) in self.ragged.items():
-            if bounds[start] < bounds[stop]:  # A vision tower cannot run on no images.
+            # A vision tower cannot run on no images. An empty grid stays, since without any a model would
+            # number its positions in another way than it does for the whole batch.
+            if bounds[start] < bounds[stop] or key.endswith("_grid_thw"):
                 span = slice(bounds[start], bounds[stop])
                 chunk[key] = self.inputs[key][(*[slice(None)] * dim, span) if dim else span]
         if "seq_idx" in chunk:
@@ -245,5 +251,4 @@ def _share_out(areas: Sequence[int], tokens: list[int]) -> list[int]:
 
 
 register_type(_Rows, rows=_Rows.sizes, cut=_Rows.cut, recognize=_recognize_rows)
-# Whether documents see each other depends on the architecture, the attention kernel and the use of a cache.
-register_type(_Documents, rows=_Rows.sizes, cut=_Rows.cut, recognize=_recognize_documents, needs_check=True)
+register_type(_Documents, rows=_Rows.sizes, cut=_Rows.cut, recognize=_recognize_documents, caveat=_CAVEAT)
