@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pipehelper._version import __version__
 
 if TYPE_CHECKING:
-    from pipehelper.batch import Along, Chunks, PerRow, Whole
+    from pipehelper.batch import Along, Chunks, PerRow, Whole, register_type
     from pipehelper.batch_size import ConstantBatchSize, RampUpBatchSize
     from pipehelper.calls.training import StepResult
     from pipehelper.check.verification import Verification
@@ -32,12 +32,13 @@ __all__ = [
     "Whole",
     "__version__",
     "load_checkpoint",
+    "register_type",
     "save_checkpoint",
 ]
 
 # Imported on first use, so that `pipehelper.schedules` and its commands start without torch.
 _HOMES = {
-    "batch": ("Along", "Chunks", "PerRow", "Whole"),
+    "batch": ("Along", "Chunks", "PerRow", "Whole", "register_type"),
     "batch_size": ("ConstantBatchSize", "RampUpBatchSize"),
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
     "helper": ("PipelineHelper", "PipelineWorkItem"),

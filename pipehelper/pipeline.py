@@ -313,9 +313,8 @@ class Pipeline:
 
     def _cut(self, batch: Any, call: bool = False, most: MostChunks | None = None) -> Cut:
         main_input, on_doubt = getattr(self.model, "main_input_name", None), self._engine.warnings.once
-        return cut(
-            batch, most or chunk_count(self._engine), main_input=main_input, call=call, on_doubt=on_doubt
-        )
+        most = most or chunk_count(self._engine)
+        return cut(batch, most, main_input=main_input, call=call, model=self.model, on_doubt=on_doubt)
 
 
 def _names_of_state(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ def call(engine: Engine, pieces: Cut, function: Callable[..., Any] | None = None
     with step.closed_on_failure():
         weights = default_weights(pieces, step.facts.probe.loss)
         if step.learner.needs_probe:
-            step.probe(next((chunk for chunk in step.chunks if weights[chunk.index]), step.chunks[0]))
+            step.probe(step.chunks[pieces.fullest(weights)])
             weights = revised_weights(pieces, step.facts.probe.loss, weights, counted)
         step.run(step.chunks)
         denominators = [chunk.observations.denominators for chunk in step.chunks]
@@ -58,7 +58,7 @@ def outputs_of_chunks(
     step = Step(engine, pieces, lambda index, batch: (function(index, batch), None), kind, has_loss=False)
     with step.closed_on_failure():
         if step.learner.needs_probe:
-            step.probe(step.chunks[0])
+            step.probe(step.chunks[pieces.fullest()])
         step.run(step.chunks)
         return _take_outputs(step), step.facts.probe.loss
 

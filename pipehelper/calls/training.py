@@ -165,7 +165,7 @@ def run(
         else:
             weights = weight.each if isinstance(weight, Weights) else weigh(pieces.chunks, weight)
         if step.learner.needs_probe and any(weights):
-            step.probe(next(chunk for chunk in step.chunks if weights[chunk.index]))
+            step.probe(step.chunks[pieces.fullest(weights)])
             if weight is None:
                 weights = revised_weights(pieces, step.facts.probe.loss, weights, counted)
         if weight is None:

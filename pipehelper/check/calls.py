@@ -53,7 +53,7 @@ class CheckedCalls:
     def batch(self, value: Any, module: nn.Module, is_call: bool) -> Batch:
         # A sample may be too small to be worth cutting, but it stands for a batch that is.
         most = 2 if self.checker.is_checking else self._most
-        return Batch(value, most, getattr(module, "main_input_name", None), is_call)
+        return Batch(value, most, getattr(module, "main_input_name", None), is_call, module)
 
     def _run(self, engine: Engine, call: Call, names: dict[str, None]) -> Any:
         with self.checker.decision(engine, call, self.inner_calls) as decision:

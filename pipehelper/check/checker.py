@@ -89,6 +89,8 @@ class Checker:
         is_new = decision is None
         while decision is None:
             known = self._examine(engine, subject, known, cause, inner_calls)
+            if known.cause and first is not None and first.caveat:
+                known.cause += f" {first.caveat}"
             self._remember(key, known)
             decision = _apply(known, subject, first)
         decision.verdict.calls += 1
@@ -144,7 +146,7 @@ class Checker:
 def _apply(verdict: Verdict, subject: Subject, first: MarkedBatch | None) -> Decision | None:
     """None if this batch needs another check: it does not suit the layout, or tells the weightings apart."""
     if verdict.way is not Way.CUT or first is None:
-        return Decision(verdict, first)
+        return Decision(verdict, None if first is None or first.caveat else first)
     try:
         batch = first if verdict.layout == first.layout else subject.batch.cut(verdict.layout)
     except ValueError:

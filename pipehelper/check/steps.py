@@ -63,10 +63,12 @@ class CheckedSteps:
     def _already_cut(self, loss: Loss, scaling: Scaling) -> PreparedStep:
         """`Chunks` stay as they are. The check only finds out what the loss is a mean over."""
         batch, on_doubt = loss.batch, self._engine.warnings.once
-        pieces = cut(batch.value, batch.most, main_input=batch.main_input, on_doubt=on_doubt)
+        pieces = cut(
+            batch.value, batch.most, main_input=batch.main_input, model=batch.model, on_doubt=on_doubt
+        )
         if loss.weight is not None or len(pieces.rows) == 1 or scaling.replicas is not None:
             return PreparedStep(pieces, loss.weight)
-        loss = replace(loss, batch=replace(batch, value=_several_rows(pieces), most=MAX_CHUNKS))
+        loss = replace(loss, batch=replace(batch, value=_several_rows(pieces), most=MAX_CHUNKS, model=None))
         with self._checker.decision(self._engine, loss, None) as decision:
             verdict = decision.verdict
         if verdict.way is not Way.CUT:

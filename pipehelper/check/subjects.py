@@ -232,7 +232,9 @@ class Call(Subject):
 
     def prove_cut(self, comparison: Comparison) -> Verdict:
         trial, reference, rows = comparison.trial, comparison.reference, comparison.sample.pieces.rows
-        learner = LearningJoiner(rows, reference.outcome.outputs, reference.tolerance, comparison.fit)
+        learner = LearningJoiner(
+            comparison.sample.pieces, reference.outcome.outputs, reference.tolerance, comparison.fit
+        )
 
         def run(joiner: RuleJoiner) -> Any:
             outputs, info = self.outputs(trial.engine, comparison.pieces(), comparison.around)

@@ -55,7 +55,8 @@ class CostEstimator:
 
     def cut(self, chunks: int | Callable[[Tensor], int]) -> list[Any]:
         """The example in at most so many chunks."""
-        return cut(self._example, chunks, main_input=getattr(self._model, "main_input_name", None)).chunks
+        main_input = getattr(self._model, "main_input_name", None)
+        return cut(self._example, chunks, main_input=main_input, model=self._model).chunks
 
     def finer(self, chunks: int) -> list[int]:
         """A few larger numbers of chunks to try, up to one for each row."""
