@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import OrderedDict, UserDict, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
@@ -86,7 +86,11 @@ class _Mapping(Kind):
         return node.values()
 
     def build(self, node: Any, values: Sequence[Any]) -> Any:
-        entries = dict(zip(node, values))  # noqa: B905 (the keyword alone costs a fifth of a small rebuild)
+        # `strict` alone would cost a fifth of a small rebuild.
+        return self.with_entries(node, dict(zip(node, values)))  # noqa: B905
+
+    def with_entries(self, node: Any, entries: dict[Any, Any]) -> Any:
+        """Return a mapping like `node` that holds `entries`, whatever their keys."""
         cls = type(node)
         if cls is dict:
             return entries
@@ -136,9 +140,39 @@ class _Object(Kind):
 TUPLE, LIST, MAPPING, OBJECT = _Tuple(), _List(), _Mapping(), _Object()
 
 
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What `register_type` was told of a class. `kind` is for one that is no container by itself."""
+
+    rows: Callable[[Any], Any] | None = None
+    cut: Callable[[Any, int, int], Any] | None = None
+    join: Callable[[list[Any]], Any] | None = None
+    recognize: Callable[[Any, nn.Module], Any] | None = None
+    caveat: str | None = None
+    kind: Kind = OBJECT
+
+
+RECIPES: dict[type | str, Recipe] = {}
+"""By class, or by its full name where importing it would be slow."""
+
+
+def add_recipe(cls: type | str, recipe: Recipe) -> None:
+    RECIPES[cls] = recipe
+    recipe_of.cache_clear()
+    kind_of.cache_clear()
+
+
+@functools.lru_cache(maxsize=1024)
+def recipe_of(cls: type) -> Recipe | None:
+    """That of `cls`, or of its nearest base that is registered."""
+    names = (name for base in cls.__mro__ for name in (base, f"{base.__module__}.{base.__qualname__}"))
+    return next((RECIPES[name] for name in names if name in RECIPES), None)
+
+
 @functools.lru_cache(maxsize=1024)
 def kind_of(cls: type, caches: bool = False) -> Kind | None:
     """The kind of container that instances of `cls` are, or `None` if they are leaves."""
+    recipe = recipe_of(cls)
     if issubclass(cls, (torch.Tensor, torch.Size, nn.Module)):
         return None
     if is_cache(cls) and not caches:
@@ -147,6 +181,8 @@ def kind_of(cls: type, caches: bool = False) -> Kind | None:
         return TUPLE
     if issubclass(cls, list):
         return LIST
+    if recipe is not None and not issubclass(cls, dict):
+        return recipe.kind
     if issubclass(cls, Mapping):
         return MAPPING
     return OBJECT if dataclasses.is_dataclass(cls) or is_cache(cls) else None
