@@ -6,14 +6,15 @@ Nothing is cut or weighed, so the result is the loop's whatever the batches hold
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pipehelper.batch import Cut, cut
+from pipehelper.batch import Cut, cut, named_leaves
 from pipehelper.calls.kinds import kind_of_call
 from pipehelper.calls.training import check_differentiable, read_loss
-from pipehelper.runtime.chunk import Call, Chunk
+from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.state.carried import CarriedState
 from pipehelper.runtime.step import Step
@@ -28,47 +29,55 @@ class Pass(NamedTuple):
 
 def train(engine: Engine, passes: Sequence[Pass], factors: Sequence[Tensor]) -> list[Tensor]:
     """Add the gradient of each pass's loss, times its factor. Returns the losses."""
+    return _run(engine, passes, factors)
 
-    def call(index: int, batch: Any) -> tuple[Tensor, Tensor]:
-        loss, _ = read_loss(passes[index].function(engine.model, batch))
-        check_differentiable(loss)
+
+def evaluate(engine: Engine, passes: Sequence[Pass]) -> list[Any]:
+    """What each pass returns. It must be called without gradients."""
+    return _run(engine, passes, ())
+
+
+def _run(engine: Engine, passes: Sequence[Pass], factors: Sequence[Tensor]) -> list[Any]:
+    def call(index: int, batch: Any) -> tuple[Any, Tensor | None]:
+        output = passes[index].function(engine.model, batch)
+        if not factors:
+            return output, None
+        check_differentiable(loss := read_loss(output)[0])
         return loss.detach(), loss
 
     def seeds(chunk: Chunk) -> list[Tensor]:
         loss = chunk.roots[0]
         return [engine.links.move(factors[chunk.index], loss.device).to(loss.dtype).reshape(loss.shape)]
 
+    def in_parts(*starts: int) -> list[Any]:
+        parts = [slice(*bounds) for bounds in pairwise([*starts, len(passes)])]
+        return [output for part in parts for output in _run(engine, passes[part], factors[part])]
+
+    pieces = _as_chunks(engine, passes)
+    kind = "loop", kind_of_call(passes[0].function, pieces)
     try:
-        return _run(engine, passes, call, seeds)
+        step = Step(engine, pieces, call, kind, has_loss=bool(factors), is_loop=True)
+        with step.closed_on_failure():
+            # The probe learns most from a batch with all the inputs, which must not pass those before it.
+            if not (fullest := step.learner.needs_probe and pieces.fullest()):
+                if step.learner.needs_probe:
+                    step.probe(step.chunks[0])
+                step.run(step.chunks, seeds if factors else None)
+                step.send_gradients_upstream()
+            outputs = [chunk.output for chunk in step.chunks]
     except CarriedState:  # the step has said so, and has added no gradient
-        return [train(engine, [each], [factor])[0] for each, factor in zip(passes, factors, strict=True)]
+        return in_parts(*range(len(passes)))
+    step.close()
+    return in_parts(0, fullest) if fullest else outputs
 
 
-def evaluate(engine: Engine, passes: Sequence[Pass]) -> list[Any]:
-    """What each pass returns. It must be called without gradients."""
-
-    def call(index: int, batch: Any) -> tuple[Any, None]:
-        return passes[index].function(engine.model, batch), None
-
-    try:
-        return _run(engine, passes, call, None)
-    except CarriedState:
-        return [evaluate(engine, [each])[0] for each in passes]
-
-
-def _run(
-    engine: Engine, passes: Sequence[Pass], call: Call, seeds: Callable[[Chunk], list[Tensor]] | None
-) -> list[Any]:
+def _as_chunks(engine: Engine, passes: Sequence[Pass]) -> Cut:
     main_input = getattr(engine.model, "main_input_name", None)
     wholes = [cut(each.batch, 1, main_input=main_input) for each in passes]
-    pieces = Cut([whole.chunks[0] for whole in wholes], [whole.rows[0] for whole in wholes], wholes[0].dim)
-    kind = "loop", kind_of_call(passes[0].function, pieces)
-    step = Step(engine, pieces, call, kind, has_loss=seeds is not None, is_loop=True)
-    with step.closed_on_failure():
-        if step.learner.needs_probe:
-            step.probe(step.chunks[0])
-        step.run(step.chunks, seeds)
-        step.send_gradients_upstream()
-        outputs = [chunk.output for chunk in step.chunks]
-    step.close()
-    return outputs
+    chunks, rows = [whole.chunks[0] for whole in wholes], [whole.rows[0] for whole in wholes]
+    # Some batches may lack an input, such as images. Items of lists are left out, as those go by the rows.
+    named = ({path for path, x in named_leaves(chunk) if isinstance(x, Tensor)} for chunk in chunks)
+    paths = [{path for path in each if not any(type(key) is int for key in path)} for each in named]
+    optional = set.union(*paths) - set.intersection(*paths)
+    ragged = {path: [int(path in each) for each in paths] for path in optional}
+    return Cut(chunks, rows, wholes[0].dim, ragged=ragged)

@@ -88,7 +88,7 @@ class CheckedCalls:
         try:
             if verdict.way is Way.UNCHECKED:
                 return inference.call(engine, pieces, call.function)
-            outputs, _ = call.outputs(engine, pieces, nullcontext)
+            outputs, _ = call.outputs(engine, pieces, nullcontext, verdict.settings)
         except CarriedState:
             verdict.way, verdict.is_reported = Way.WHOLE, True  # the step has said why
             return _NOT_CUT

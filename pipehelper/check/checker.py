@@ -60,6 +60,11 @@ class Checker:
     def is_checking(self) -> bool:
         return bool(self._trials)
 
+    @property
+    def has_uncut_calls(self) -> bool:
+        """Whether some kind of call has proved to need all its rows together."""
+        return any(each.way is Way.WHOLE and not each.is_undecided for each in self._verdicts.values())
+
     @contextmanager
     def decision(
         self, engine: Engine, subject: Subject, inner_calls: InnerCalls | None
@@ -93,8 +98,9 @@ class Checker:
         is_new = decision is None
         while decision is None:
             known = self._examine(engine, subject, known, cause, inner_calls)
-            if known.cause and first is not None and first.caveat:
+            if known.cause and known.way is not Way.INNER and first is not None and first.caveat:
                 known.cause += f" {first.caveat}"
+            known.settings = key[1]
             self._remember(key, known)
             decision = _apply(known, subject, first)
         decision.verdict.calls += 1

@@ -221,14 +221,18 @@ class Call(Subject):
         args, kwargs = batch
         return self.function(*args, **kwargs)
 
-    def outputs(self, engine: Engine, pieces: Cut, around: AroundChunk) -> tuple[list[Any], LossInfo]:
+    def outputs(
+        self, engine: Engine, pieces: Cut, around: AroundChunk, settings: Hashable = None
+    ) -> tuple[list[Any], LossInfo]:
+        """Calls under other `settings`, as with an adapter off, are learnt about apart."""
+
         def run(index: int, chunk: Any) -> Any:
             if has_count(chunk[1]):
                 share_count(chunk[1], pieces.rows[index] / sum(pieces.rows))
             with around(index):
                 return self(chunk)
 
-        return inference.outputs_of_chunks(engine, pieces, run, self.kind(pieces))
+        return inference.outputs_of_chunks(engine, pieces, run, (self.kind(pieces), settings))
 
     def prove_cut(self, comparison: Comparison) -> Verdict:
         trial, reference, rows = comparison.trial, comparison.reference, comparison.sample.pieces.rows

@@ -77,6 +77,7 @@ class Verdict:
         calls: How many calls have gone by it, and by those that it has replaced.
         due: The call at which it may expire.
         weights_digest: That of the model's weights when it was reached.
+        settings: The digest of the model's switches when it was reached.
         is_reported: Whether the user has been told.
     """
 
@@ -94,6 +95,7 @@ class Verdict:
     calls: int = 0
     due: int = 1
     weights_digest: list[float] | None = None
+    settings: Hashable = None
     is_reported: bool = False
 
     def succeed(self, earlier: Verdict | None, model: nn.Module) -> None:

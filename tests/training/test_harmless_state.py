@@ -342,3 +342,37 @@ def test_scratch_names_what_no_chunk_takes_from_another():
     pipe.forward_backward(pairs(8), squared_error)
     (known,) = pipe._engine.facts._known.values()
     assert known.facts.scratch == {"skip", "order"}
+
+
+class Offsets(Stack):
+    """A chunk without images asks in the first stage for what one with images sets in the second."""
+
+    offsets = None
+
+    def forward(self, x, uses=False):
+        has_images = bool(x[0, 0] > 0)
+        if not has_images and self.offsets is not None and uses:
+            x = x + self.offsets.sum()
+        for layer in self.layers:
+            x = layer(x)
+        if has_images:
+            self.offsets = (x[:, :1] > 0).long()
+        return x
+
+
+def test_a_value_that_chunks_only_compare_with_none_costs_no_overlap_until_one_uses_it(devices):
+    model, (x, _), flags = Offsets(slow_layers(), None), pairs(rows=8), torch.zeros(8)
+    x[:, 0] = torch.tensor([1, 1, -1, -1] * 2)
+    overlapping = meeting(model.layers[0][0], model.layers[2][0])
+    pipe = pipeline(model, devices[:2], balance=[2, 2], chunks=4)
+
+    def step():
+        pipe.forward_backward((x, flags), lambda model, chunk: model(chunk[0], bool(chunk[1][0])).mean())
+
+    for _ in range(3):
+        step()
+    with overlapping():
+        step()
+    flags += 1
+    with overlapping(), pytest.warns(UserWarning, match="offsets.*may be wrong"):
+        step()

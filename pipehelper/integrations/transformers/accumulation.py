@@ -51,6 +51,11 @@ class Accumulation:
         pieces = [piece for batch in window for piece in self._runner.pieces_of(batch)]
         return [{MARKED: batch} for batch in window], method(iter(pieces), len(pieces), *args)[1]
 
+    def floating_point_ops(self, method: Method, inputs: Any) -> int:
+        return (
+            sum(map(method, self._runner.pieces_of(inputs[MARKED]))) if MARKED in inputs else method(inputs)
+        )
+
     def training_step(self, method: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._run is not self._trainer.state:  # a new run; the last may have stopped in mid-window
             self._run, self._waiting, self._unreported = self._trainer.state, [], []

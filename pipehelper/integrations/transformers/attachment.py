@@ -80,6 +80,7 @@ def take_over(runner: Runner) -> None:
     trainer._train_batch_size = trainer.args.train_batch_size
     trl.replace_activation_offloading(trainer)
     Patch(trainer, "get_batch_samples", accumulation.get_batch_samples)
+    Patch(trainer, "floating_point_ops", accumulation.floating_point_ops)
     Patch(trainer, "training_step", accumulation.training_step)
     Patch(trainer, "_prepare_inputs", accumulation.prepare_inputs)
     Patch(trainer, "compute_loss", accumulation.compute_loss)

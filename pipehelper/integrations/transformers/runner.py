@@ -64,6 +64,8 @@ class Runner:
 
     def count_chunks(self, inputs: Any) -> int:
         """Into how many the pipeline would cut this batch."""
+        if not self.cuts_methods and self.pipeline._checked_calls.checker.has_uncut_calls:
+            return 1
         try:
             batch = self.pipeline._checked_calls.batch(inputs, self.pipeline.model, is_call=False)
             return len(next(batch.readings()).pieces.rows)

@@ -13,6 +13,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Generator, Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from pipehelper import _torch
 from pipehelper.batch.tree import SCALARS
@@ -38,14 +39,14 @@ class Change(NamedTuple):
         how: The kind of change.
         attribute: The attribute that any code has to read to get at it, if there is such a one.
         plain_key: The last part of the name, if it is an attribute whose values are numbers or the like.
-        is_callback: Whether an object other than a module has had one function replaced by another.
+        is_inert: Whether what has come can make a call go no other way than what was there.
     """
 
     name: str
     how: How = How.ITEMS
     attribute: Attribute | None = None
     plain_key: str | None = None
-    is_callback: bool = False
+    is_inert: bool = False
 
 
 class _Held:
@@ -91,7 +92,14 @@ class _Held:
                 is_plain = how is How.SET and all(x is ABSENT or type(x) in SCALARS for x in (was[1], value))
                 is_callback = type(was[1]) is type(value) is FunctionType and not self.is_modules
                 name, plain_key = qualify(table.name, key), key if is_plain else None
-                yield Change(name, how, table.attribute(key), plain_key, is_callback)
+                is_inert = is_callback or _are_alike(was[1], value) or self._is_repeated_hook(value)
+                yield Change(name, how, table.attribute(key), plain_key, is_inert)
+
+    def _is_repeated_hook(self, value: Any) -> bool:
+        """transformers adds the same hook again whenever checkpointing is switched on."""
+        if not self.table.name.endswith("hooks") or type(value) is not FunctionType or value.__closure__:
+            return False
+        return any(getattr(hook, "__code__", None) is value.__code__ for hook in self.values)
 
 
 class _Tables:
@@ -172,10 +180,10 @@ class Snapshot:
         return self._set_in(touched) if (touched := self._glanced.touched()) else []
 
     def changes_between_calls(self) -> list[Change]:
-        """What was set. Writes to tensors, as by an optimizer, are accepted, and so are new callbacks."""
+        """What was set. Writes to tensors, as by an optimizer, are accepted, and so are inert changes."""
         self._tensors = self._read_tensors()
         changes = self._set_in(touched := self._all.touched())
-        if all(change.is_callback for change in changes):
+        if all(change.is_inert for change in changes):
             self._accept(touched)
             return []
         return changes
@@ -292,6 +300,17 @@ def _getter_of(live: Any) -> Callable[[Any], Any]:
 
 def _values(live: Any) -> Collection[Any]:
     return live.values() if isinstance(live, Slots) else live
+
+
+def _are_alike(old: Any, new: Any) -> bool:
+    """Switching something off and on again often builds the same objects anew."""
+    if type(old) is not type(new):
+        return False
+    if type(old) is partial:
+        before, now = ((each.func, *each.args, *each.keywords.items()) for each in (old, new))
+        return are_equal(before, now)
+    is_list_of_handles = type(old) is list and all(type(each) is RemovableHandle for each in (*old, *new))
+    return type(old) is RemovableHandle or (is_list_of_handles and len(old) == len(new) > 0)
 
 
 def _is_unchanged(before: tuple[int, Any], now: Any) -> bool:

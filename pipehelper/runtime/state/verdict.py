@@ -82,7 +82,11 @@ def _private_rule(history: History, is_rewound: bool, operands: Operands) -> Rul
     # The chunk before has finished the visit that a chunk is in, but perhaps no later one.
     is_in_time = not reads or max(write.visit for write in writes) <= min(reads)
     is_put_back = all(write.equals(history.start) for write in writes) and not (reads and is_in_time)
-    if not (is_in_time or is_put_back):
+    # Qwen-VL asks whether `rope_deltas` is None, and a chunk without images may ask before it has been set.
+    is_glanced_at = not (is_in_time or is_put_back) and all(
+        _is_only_glanced_at(x, operands) for x in (history.start.value, history.latest)
+    )
+    if not (is_in_time or is_put_back or (is_glanced_at and history.latest is not None)):
         return None
     is_total = bool(reads) and id(history.start.value) in operands.used  # each chunk adds to the last one's
     left = [] if is_put_back or is_total else _tensors_in(history)
@@ -91,6 +95,7 @@ def _private_rule(history: History, is_rewound: bool, operands: Operands) -> Rul
     return replace(
         history.rule,
         is_put_back=is_put_back,
+        is_glanced_at=is_glanced_at,
         is_joined=bool(results),
         is_partial=any(result.is_floating_point() for result in results),
     )
@@ -128,11 +133,13 @@ def _tensors_in(history: History) -> list[Tensor]:
 
 
 def _is_scratch(history: History, operands: Operands) -> bool:
-    def is_only_glanced_at(value: Any) -> bool:
-        if isinstance(value, Tensor):
-            return not value.is_floating_point() and id(value) not in operands.used
-        return value is None
-
     views = history.views[1:]
     is_inherited = any(view.inherited for view in views)
-    return not is_inherited or (all(view.own for view in views) and is_only_glanced_at(history.start.value))
+    is_unused = _is_only_glanced_at(history.start.value, operands)
+    return not is_inherited or (all(view.own for view in views) and is_unused)
+
+
+def _is_only_glanced_at(value: Any, operands: Operands) -> bool:
+    if isinstance(value, Tensor):
+        return not value.is_floating_point() and id(value) not in operands.used
+    return value is None

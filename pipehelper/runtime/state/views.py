@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pipehelper import _torch
+from pipehelper.batch import tensors
 from pipehelper.runtime.config import Layer
 from pipehelper.runtime.context import ChunkContext, thread
 from pipehelper.runtime.state.carried import has_rows_first
@@ -32,6 +33,7 @@ class Rule:
         home: The layer that holds it, if any.
         is_private: Whether each chunk has a value of its own. Otherwise all use the same one, in order.
         is_put_back: Whether each chunk leaves it as the step found it.
+        is_glanced_at: Whether chunks only ask if what they inherit is None, so that any value will do.
         is_joined: Whether the chunks' values are joined after the step, where they hold the rows.
         carries_rows: Whether chunks leave their rows in it, which no other may read.
         is_partial: Whether it holds a floating-point result that is one chunk's alone.
@@ -40,6 +42,7 @@ class Rule:
     home: Layer | None
     is_private: bool = True
     is_put_back: bool = False
+    is_glanced_at: bool = False
     is_joined: bool = False
     carries_rows: bool = False
     is_partial: bool = False
@@ -89,7 +92,9 @@ class History:
         if not self.rule.is_private:
             return not any(view.read_in_backward for view in self.views)
         return are_equal(stored(self.owner, self.attribute.key), self.latest) and all(
-            write.equals(self.left_for(view.number)) for view in self.views for write in view.inherited
+            view.could_not_tell(write, self.left_for(view.number))
+            for view in self.views
+            for write in view.inherited
         )
 
 
@@ -113,7 +118,7 @@ class View:
         self.inherited: dict[Write, Visit] = {}
         self.visits: set[Visit] = set()
         self.read_elsewhere = self.wrote_elsewhere = self.read_in_backward = self.wrote_in_backward = False
-        self.took_rows = self._is_retired = False
+        self.took_rows = self._is_retired = self._used_inheritance = False
         self._replayed: Write | None = None
         history.views.append(self)
 
@@ -131,7 +136,15 @@ class View:
             self.inherited.setdefault(write := self._inheritance(), visit)
             is_filled = isinstance(write.value, Tensor | tuple | list) and not history.is_spoilt
             self.took_rows |= history.rule.carries_rows and is_filled
+            if history.rule.is_glanced_at and type(write.value) is Tensor:
+                return _Inherited.of(write.value, self)
         return write.value if history.rule.is_private and not history.runs_alone else real
+
+    def could_not_tell(self, inherited: Write, due: Write) -> bool:
+        """Whether it is the same to this chunk that it read `inherited`, where a loop would give `due`."""
+        if self.history.rule.is_glanced_at and not self._used_inheritance and inherited.value is not None:
+            return due.value is not None
+        return inherited.equals(due)
 
     def peek(self, real: Any) -> Any:
         """What `read` would give, without counting as a read."""
@@ -196,6 +209,28 @@ class View:
             history.last_user = self.number
         self.visits.add(visit := visit_of(context))
         return visit
+
+
+class _Inherited(Tensor):
+    """A tensor that tells its chunk's view of any use."""
+
+    view_of_chunk: View
+
+    @classmethod
+    def of(cls, tensor: Tensor, view: View) -> _Inherited:
+        with _torch.no_function_modes():
+            inherited = tensor.as_subclass(cls)
+        inherited.view_of_chunk = view
+        return inherited
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in tensors((args, kwargs)):
+            if isinstance(tensor, cls):
+                tensor.view_of_chunk._used_inheritance = True
+        return nn.Parameter.__torch_function__(
+            func, types, args, kwargs or {}
+        )  # its results are plain tensors
 
 
 def visit_of(context: ChunkContext) -> Visit:
