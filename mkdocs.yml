@@ -5,6 +5,7 @@ theme:
   font: false
 nav:
   - index.md
+  - parallelize.md
   - training.md
   - check.md
   - state.md

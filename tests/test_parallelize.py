@@ -291,3 +291,24 @@ def test_a_parallelized_teacher_overlaps_inside_a_loss_that_is_taken_whole(devic
         Pipeline.of(model).forward_backward(x, loss)
     (2 * loss(plain, x, plain_teacher)).backward()
     assert_same_gradients(nn.ModuleList([model, teacher]), nn.ModuleList([plain, plain_teacher]))
+
+
+@pytest.mark.parametrize("keep", ["dict", "list", "attribute"])
+def test_features_that_a_hook_keeps_are_the_whole_batchs(devices, keep):
+    def loss(model, x):
+        features, kept, holder = {}, [], type("Holder", (), {})()
+        hooks = {
+            "dict": lambda module, args, output: features.update(last=output),
+            "list": lambda module, args, output: kept.append(output),
+            "attribute": lambda module, args, output: setattr(holder, "last", output),
+        }
+        with model[2].register_forward_hook(hooks[keep]):
+            output = model(x)
+        return output.mean() + [*features.values(), *kept, *vars(holder).values()][-1].square().mean().cpu()
+
+    (plain, model), (x, _) = both(mlp(), devices), pairs()
+    with pytest.warns(UserWarning, match="runs uncut"):
+        for _ in range(2):
+            loss(model, x).backward()
+    (2 * loss(plain, x)).backward()
+    assert_same_gradients(model, plain)

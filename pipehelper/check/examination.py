@@ -29,6 +29,7 @@ InnerCalls = Callable[[Engine, dict[str, None]], Redirect]
 
 _MOST_READINGS = 8
 _NOISE = "It draws random numbers that its chunks cannot share."
+_HOOKS = "A forward hook keeps tensors for later. To overlap, use them in the loss of forward_backward."
 _CHANGES_ARGUMENTS = "It changes its arguments, and its caller would not see that in chunks."
 
 
@@ -90,6 +91,8 @@ class Examination:
         with _failures_as("On some of its rows it raises"):
             sample, reference = self._sample_that_fits(batch, counts, counts.count(left) or candidates)
         self._plain = self._plain or (sample.whole, reference)
+        if not isinstance(subject, Loss) and reference.hooks_keep_features:
+            raise Differs(_HOOKS)
         if subject.is_inner and reference.changes_batch:
             raise Differs(_CHANGES_ARGUMENTS)
         if isinstance(subject, Loss):
@@ -136,7 +139,7 @@ class Examination:
     def _inner(self, cause: str) -> Verdict:
         """Whether the subject can run whole while the calls inside it are cut."""
         subject, trial, names = self._subject, self._trial, dict[str, None]()
-        if self._inner_calls is None:
+        if self._inner_calls is None or cause == _HOOKS:
             return Verdict(Way.WHOLE, cause)
         if self._plain is None:
             batch = subject.batch.whole().chunks[0]

@@ -18,6 +18,7 @@ from pipehelper.batch import named_leaves, snapshot, tensors
 from pipehelper.batch.containers import attributes
 from pipehelper.calls import whole
 from pipehelper.check.bounds import CheckBounds
+from pipehelper.check.hooks import features_in, variables_of_hooks
 from pipehelper.check.noise import Noise, PythonGenerators, Record, Replay, Rows
 from pipehelper.check.outcome import Digest, Outcome, difference, digests, folded, tolerance_for
 from pipehelper.check.plain import WatchCopies, run_plainly, run_without_copies
@@ -45,6 +46,7 @@ class Reference:
     tolerance: float
     class_weights: Iterable[tuple[ClassWeights, int]]
     changes_batch: bool
+    hooks_keep_features: bool
     recomputes: bool = False
 
 
@@ -73,7 +75,8 @@ class Trial:
         self.silenced: set[nn.Module] = set()
         self.has_outer_graph = False
         self.hooked: list[Tensor] = []
-        self._exact, self._saved = exact, SavedState(engine.model, others)
+        self._hooks_variables = variables_of_hooks(engine.model)
+        self._exact, self._saved = exact, SavedState(engine.model, [*others, *self._hooks_variables])
         nearby = [*others, *(value for other in others for value in attributes(other).values())]
         modules = {each for each in nearby if isinstance(each, nn.Module)}.difference(engine.model.modules())
         self._other_models = list(map(SavedState, modules))  # such as a teacher, or a criterion
@@ -202,10 +205,11 @@ class Trial:
         def run(context: ChunkContext) -> Any:
             inputs = whole.on_first_device(context, copy_of(batch))
             records.append(Record(noise, engine.instrumentation.generators, engine.plan.recomputed, python))
-            before = _contents(inputs)
+            before, features = _contents(inputs), features_in(self._hooks_variables)
             with self._bounds_checked(), self._saved.guarding_writes(), records[0]:
                 result = function(inputs)
             changes.append(before.keys() != _contents(inputs).keys())
+            changes.append(not features_in(self._hooks_variables).keys() <= features.keys())
             return self.backward(result)
 
         outcome = self.outcome(partial(runner, run))
@@ -213,7 +217,7 @@ class Trial:
             noise.has_single_draws = noise.is_unmatched = True
         record = records.pop()
         tolerance = tolerance_for(engine.model, engine.plan, record.dtypes)
-        return Reference(outcome, noise, tolerance, record.class_weights, changes.pop())
+        return Reference(outcome, noise, tolerance, record.class_weights, *changes)
 
     def _bounds_checked(self) -> AbstractContextManager[Any]:
         return CheckBounds() if self.engine.instrumentation.moves and not self._exact else nullcontext()
