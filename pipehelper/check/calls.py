@@ -75,6 +75,7 @@ class CheckedCalls:
                 names[call.name] = None
                 return output
             cut_call = self.inner_calls(engine, names) if decision.verdict.way is Way.INNER else None
+            call = (call.opened() or call) if decision.verdict.is_opened else call
             # The code around an inner call may rely on what the call does to its arguments.
             is_as_given = call.is_inner and not any(isinstance(x, Marker) for x in leaves(call.batch.value))
             batch = call.batch.value if is_as_given else call.batch.whole().chunks[0]

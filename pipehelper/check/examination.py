@@ -16,7 +16,7 @@ from pipehelper.calls import whole
 from pipehelper.check import samples
 from pipehelper.check.layouts import MarkedBatch
 from pipehelper.check.noise import Rows
-from pipehelper.check.subjects import Comparison, Differs, Loss, Subject, Undecided
+from pipehelper.check.subjects import Call, Comparison, Differs, Loss, Subject, Undecided
 from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.check.verdicts import Fits, Verdict, Way
 from pipehelper.loss.candidates import Counts, Weighting
@@ -72,7 +72,8 @@ class Examination:
         for batch in islice((each for each in readings if len(each.pieces.rows) > 1), _MOST_READINGS):
             is_guess |= not cause and bool(batch.layout)
             try:
-                return self._cut(batch)
+                verdict = self._cut(batch)
+                return self._opened() or verdict
             except Undecided as undecided:
                 if not cause:
                     return Verdict(Way.WHOLE, str(undecided), is_undecided=True)
@@ -80,7 +81,7 @@ class Examination:
                 cause = cause or self._explained(str(difference))
                 if not (is_guess or isinstance(difference, Raised)):
                     break
-        return self._inner(cause)
+        return self._inner(self._subject, cause)
 
     def _cut(self, batch: MarkedBatch) -> Verdict:
         subject, trial = self._subject, self._trial
@@ -133,9 +134,18 @@ class Examination:
             name = names.get(self._trial.hooked[0], "a tensor outside the model")
             raise Differs(f"A hook waits for the gradient of {name}, and would run for every chunk.")
 
-    def _inner(self, cause: str) -> Verdict:
+    def _opened(self) -> Verdict | None:
+        """Where chunks run one at a time, the state that they share may be set by a decorator alone."""
+        subject, shared = self._subject, self._trial.shared
+        if not (shared and isinstance(subject, Call)) or (opened := subject.opened()) is None:
+            return None
+        shared.clear()
+        verdict = self._inner(opened, "")
+        return replace(verdict, is_opened=True) if verdict.way is Way.INNER and not shared else None
+
+    def _inner(self, subject: Subject, cause: str) -> Verdict:
         """Whether the subject can run whole while the calls inside it are cut."""
-        subject, trial, names = self._subject, self._trial, dict[str, None]()
+        trial, names = self._trial, dict[str, None]()
         if self._inner_calls is None:
             return Verdict(Way.WHOLE, cause)
         if self._plain is None:

@@ -24,6 +24,7 @@ from pipehelper.loss.candidates import Basis, Counts, Measure, Weighting, disagr
 from pipehelper.loss.tracing import LossInfo
 from pipehelper.loss.weights import Weights, has_count, share_count
 from pipehelper.runtime.engine import Engine
+from pipehelper.runtime.instrument.wrappers import Body, ModuleWrapper
 
 _PADDING: Path = (object(),)  # in the place of an output
 _HALF_SCALE = 256.0  # small gradients would underflow in float16
@@ -216,6 +217,15 @@ class Call(Subject):
     @property
     def title(self) -> str:
         return f"The call of {self.name or 'the model'}"
+
+    def kind(self, pieces: Cut) -> Hashable:
+        return super().kind(pieces), isinstance(self.function, Body)
+
+    def opened(self) -> Call | None:
+        """The same call, made so that the body of the module's forward is a call inside it."""
+        wrapper = getattr(self.function, "__self__", None)
+        forward = wrapper.opened() if isinstance(wrapper, ModuleWrapper) else None
+        return None if forward is None else replace(self, function=forward, module=None)
 
     def __call__(self, batch: Any) -> Any:
         args, kwargs = batch

@@ -59,6 +59,7 @@ class Trial:
 
     Attributes:
         engine: For the trial's steps. It shares the pipeline's threads, but learns and warns on its own.
+        shared: The names of the attributes for which those steps have run their chunks one at a time.
         silenced: The modules that are in eval mode for now, because they would draw random numbers.
         has_outer_graph: Whether the user's code reached a tensor whose graph is older than the trial.
         hooked: The leaves whose hooks wait for their gradient. Those are off, as they may update it.
@@ -69,7 +70,8 @@ class Trial:
     ) -> None:
         self.engine = copy.copy(engine)
         self.engine.facts, self.engine.scheduler = FactsCache(), scheduler
-        self.engine.warnings = _Muted(engine.model)
+        self.shared: list[str] = []
+        self.engine.warnings = _Muted(engine.model, self.shared)
         self.silenced: set[nn.Module] = set()
         self.has_outer_graph = False
         self.hooked: list[Tensor] = []
@@ -282,5 +284,12 @@ def _seed_for(root: Tensor) -> Tensor:
 
 
 class _Muted(WarnOnce):
+    def __init__(self, model: nn.Module, shared: list[str]) -> None:
+        super().__init__(model)
+        self._shared = shared
+
+    def state(self, names: Sequence[str], overlapped: bool) -> None:
+        self._shared += names
+
     def once(self, topic: Hashable, message: str | None) -> None:
         pass

@@ -69,6 +69,7 @@ class Verdict:
         rules: How to join its other outputs.
         default: What the pipeline would weigh its chunks by without the check, if that is known.
         inner: The names of the modules whose calls are cut inside it.
+        is_opened: Whether only its decorators run whole, around the body of its forward.
         is_undecided: Whether the batch proved nothing, so that a later one must be checked.
         saw_zero_gradient: Whether a weight, such as an adapter's, hid what lies before it by being zero. Such
             a verdict is checked again, ever more rarely, as the weights move.
@@ -87,6 +88,7 @@ class Verdict:
     rules: Rules = field(default_factory=Rules)
     default: Weighting | None = None
     inner: Iterable[str] = ()
+    is_opened: bool = False
     is_undecided: bool = False
     saw_zero_gradient: bool = False
     formulas: Formulas = field(default_factory=Formulas)

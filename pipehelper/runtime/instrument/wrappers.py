@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -19,6 +20,7 @@ from pipehelper.runtime.context import thread
 from pipehelper.runtime.instrument.direct import call_directly, host_of
 from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
 from pipehelper.runtime.layer_call import call_layer
+from pipehelper.runtime.layers.decorators import with_body
 from pipehelper.runtime.layers.forward import Forward
 
 COMPILE_THE_LAYERS = (
@@ -29,6 +31,10 @@ COMPILE_THE_LAYERS = (
 Redirect = Callable[[nn.Module, Callable[..., Any], Any, Any], Any]
 redirect: ContextVar[Redirect | None] = ContextVar("redirect", default=None)
 """If set, it makes the calls of modules that hold layers, given the module, its forward, args and kwargs."""
+
+
+class Body(partial[Any]):
+    """A module's forward without its decorators."""
 
 
 class ModuleWrapper(Forward):
@@ -65,6 +71,20 @@ class ModuleWrapper(Forward):
             return make_call(self.module, self._call_holder, args, kwargs)
         return self._call_holder(*args, **kwargs)
 
+    def opened(self) -> Callable[..., Any] | None:
+        """The module's forward, whose decorators hand its `Body` to the `redirect`. None if it has none."""
+
+        def redirected(body: Callable[..., Any]) -> Callable[..., Any]:
+            def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+                make_call = redirect.get()
+                assert make_call is not None
+                return make_call(module, Body(body, module), args, kwargs)
+
+            return call
+
+        forward = with_body(type(self.module).forward, redirected) if self.replaced is None else None
+        return forward and partial(forward, self.module)
+
     def _call_holder(self, /, *args: Any, **kwargs: Any) -> Any:
         output = self.inner(*args, **kwargs)
         if (context := thread.context) is not None:
@@ -74,6 +94,8 @@ class ModuleWrapper(Forward):
 
     def _call_from_outside(self, args: Any, kwargs: Any) -> Any:
         instrumentation = self.instrumentation
+        if instrumentation.router is not None and thread.context is None:
+            instrumentation.router.mend()
         router = instrumentation.router if self.layer is None else None
         is_needed = router is not None or instrumentation.serves_direct_calls or thread.context is not None
         if not is_needed or is_measuring() or not instrumentation.is_in_place():
@@ -95,6 +117,22 @@ class ModuleWrapper(Forward):
         super()._load(fields)
         self.compiled = _torch.is_compiled(self.replaced)
         self.instrumentation.add(self.module, self.layer, self.weights_on)
+
+
+def lacks_wrapper(module: nn.Module, slot: str = "forward") -> bool:
+    """Whether the module's calls are known to bypass its wrapper.
+
+    A library that takes its own wrapper off puts back the forward that it once found, which drops a later one
+    of ours. Anything else in front of ours is trusted to call it.
+    """
+    front = vars(module).get(slot)
+    if isinstance(front, Forward | None):
+        return not isinstance(front, ModuleWrapper)
+
+    def is_modules_own(function: Any) -> bool:
+        return inspect.ismethod(function) and function.__func__ is type(module).forward
+
+    return is_modules_own(inspect.unwrap(front, stop=lambda f: isinstance(f, Forward) or is_modules_own(f)))
 
 
 @_torch.uncompiled
