@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
 from types import CodeType
@@ -300,8 +301,23 @@ def process_wide_block() -> str | None:
     return "parametrize.cached()" if nn.utils.parametrize._cache_enabled else None
 
 
-backward_id = torch._C._current_graph_task_id
 NO_BACKWARD = -1
+_ignored_backward: ContextVar[int] = ContextVar("ignored_backward", default=NO_BACKWARD)
+
+
+def backward_id() -> int:
+    found = torch._C._current_graph_task_id()
+    return NO_BACKWARD if found == _ignored_backward.get() else found
+
+
+@contextmanager
+def outside_backward() -> Iterator[None]:
+    """A block that does not count as part of the backward pass under way. One that it begins does count."""
+    token = _ignored_backward.set(torch._C._current_graph_task_id())
+    try:
+        yield
+    finally:
+        _ignored_backward.reset(token)
 
 
 def in_backward() -> bool:

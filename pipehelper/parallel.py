@@ -16,7 +16,8 @@ from pipehelper.calls import whole
 from pipehelper.pipeline import Pipeline
 from pipehelper.placement.apply.device_map import declare_device_map
 from pipehelper.runtime.instrument.methods import Generate, KeepPlacement
-from pipehelper.runtime.instrument.wrappers import ModuleWrapper
+from pipehelper.runtime.instrument.wrappers import ModuleWrapper, lacks_wrapper
+from pipehelper.runtime.state.optimizers import keep_state_with_parameters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,6 +83,7 @@ class _Router(Stored):
     def install(self) -> None:
         model, instrumentation = self._open.model, self._open._engine.instrumentation
         instrumentation.router = self
+        keep_state_with_parameters(model)
         for module, device in self._open._engine.installation.holders():
             # A library may have put a forward of its own in front, as TRL does with its fused head.
             if not isinstance(vars(module).get("forward"), ModuleWrapper):
@@ -99,10 +101,19 @@ class _Router(Stored):
         kwargs: Any,
         plainly: Callable[[], Any],
     ) -> Any:
+        if whole.in_gradient_hook():
+            # A loss that caches gradients repeats its calls here, and needs the dropout that they first had.
+            with _torch.outside_backward():
+                return self.call(module, forward, args, kwargs, plainly)
         if not self._may_route():
             return plainly()
         with whole.stepping_out():
             return self.pipeline._call_of_module(module, forward, args, kwargs, self._check, plainly)
+
+    def mend(self) -> None:
+        model = self._model()
+        if self._pipeline is not None and self.is_open and model is not None and lacks_wrapper(model):
+            self._pipeline._engine.installation.refresh()
 
     def generate(self, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self._may_route():

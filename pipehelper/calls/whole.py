@@ -57,7 +57,8 @@ def run(
 
     def numbered() -> T:
         _number.set(number := _number.get() - 1)
-        seeded = torch.is_grad_enabled()
+        # A call in training mode draws alike with and without gradients, since a caller may repeat it.
+        seeded = torch.is_grad_enabled() or engine.model.training
         return run_directly(engine.instrumentation, engine.model, call, seeded=seeded, chunk=number)
 
     engine.installation.refresh()
@@ -90,6 +91,11 @@ def may_step_out() -> bool:
     if (context := thread.context) is None:
         return not (_torch.in_transform() or _torch.in_forward_mode())
     return context.cursor is None and redirect.get() is not None and _may_begin_step(context)
+
+
+def in_gradient_hook() -> bool:
+    """Whether this code runs in the user's backward pass, and is not a checkpoint's replay."""
+    return _torch.in_backward() and thread.context is None and _torch.checkpoints().replayed is None
 
 
 def stepping_out() -> AbstractContextManager[None]:

@@ -61,7 +61,10 @@ def call_directly(
                 return output
             return map_tensors(lambda t: t if isinstance(t, nn.Parameter) else fetch(t, home), output)
 
-    seeded = is_replay or (torch.is_grad_enabled() and module.training)
+    # The calls of a parallelized model draw alike with and without gradients, as its steps do.
+    seeded = is_replay or (
+        module.training and (torch.is_grad_enabled() or instrumentation.router is not None)
+    )
     return run_directly(instrumentation, module, call, device=device, seeded=seeded, host=host)
 
 

@@ -100,12 +100,14 @@ class Walk:
         tables: All that was found of those.
         places: Those of the tensors, parameters included, and of the generators.
         bypassed: The attributes that lead to a container which can also be reached another way.
+        trainers: The names of the trainers, which a model may refer to as a `LightningModule` does.
     """
 
     def __init__(self) -> None:
         self.tables: list[Table] = []
         self.places: list[Place] = []
         self.bypassed: set[Attribute | None] = set()
+        self.trainers: list[str] = []
         self._seen: dict[int, tuple[Any, Place]] = {}
         self._queue: deque[tuple[Any, Place, int, int]] = deque()
 
@@ -172,6 +174,8 @@ class Walk:
             for arguments in (value.args, value.keywords):  # the function gets them without any attribute
                 self._enqueue(table._replace(live=arguments, via=None, is_bound=True), objects, levels - 1)
         elif objects:
+            if any(base.__name__ == "Trainer" for base in kind.__mro__):
+                self.trainers.append(place.name)
             table = Table(
                 table.name, value, table.module, None if issubclass(kind, Tensor) else lambda: value
             )
