@@ -1,6 +1,7 @@
 """`parallelize`: the model's own calls overlap, and nothing else about it changes."""
 
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -18,7 +19,15 @@ from pipehelper import Chunks, Pipeline, Whole, parallelize
 from tests.integrations import tiny
 from tests.overlap import overlapping, recorded
 from tests.runtime.probes import worker_threads
-from tests.support import LanguageModel, assert_same_gradients, language_loss, mlp, pairs, tokens
+from tests.support import (
+    LanguageModel,
+    assert_same_gradients,
+    language_loss,
+    mlp,
+    pairs,
+    squared_error,
+    tokens,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CPU = ["cpu", "cpu"]
@@ -291,3 +300,66 @@ def test_a_parallelized_teacher_overlaps_inside_a_loss_that_is_taken_whole(devic
         Pipeline.of(model).forward_backward(x, loss)
     (2 * loss(plain, x, plain_teacher)).backward()
     assert_same_gradients(nn.ModuleList([model, teacher]), nn.ModuleList([plain, plain_teacher]))
+
+
+def doubling_the_gains(forward):
+    @functools.wraps(forward)
+    def call(self, x):
+        self.gains["all"] *= 2
+        try:
+            return forward(self, x)
+        finally:
+            self.gains["all"] /= 2
+
+    return call
+
+
+class Gained(nn.Sequential):
+    def __init__(self, logs=False):
+        super().__init__(*mlp())
+        self.gains, self.log = {"all": 0.5}, [] if logs else None
+
+    @torch.autocast("cpu", enabled=False)
+    @doubling_the_gains
+    def forward(self, x):
+        for layer in self:
+            x = layer(x) * self.gains["all"]
+            if self.log is not None:
+                self.log[:] = [1.0 - sum(self.log)]
+        return x
+
+
+def test_a_decorator_that_sets_the_model_up_runs_once_around_the_chunks(devices):
+    plain, model = both(Gained(), devices)
+    for _ in range(2):
+        assert_trains_alike(model, plain, pairs(), squared_error)
+    assert model.gains == plain.gains and not Pipeline.of(model).fallbacks
+
+
+def test_state_of_the_body_is_still_reported():
+    plain, model = both(Gained(logs=True), CPU)
+    with pytest.warns(UserWarning, match="one at a time"):
+        torch.testing.assert_close(model(x := pairs()[0]), plain(x))
+
+
+def test_a_library_may_put_back_the_forward_that_it_found(devices):
+    plain, model = copy.deepcopy(given := LanguageModel()), given
+    found = {module: module.forward for module in (model, *model.layers)}
+    parallelize(model, devices, chunks=4, timeout=60)
+    for module, forward in found.items():
+        module.forward = forward
+    model(tokens()["ids"])
+    assert_trains_alike(model, plain)
+
+
+def test_the_state_of_an_optimizer_returns_to_its_parameters(accelerators):
+    plain, model = both(mlp(), accelerators)
+    x, _ = pairs()
+    for each in (plain, model):
+        optimizer = torch.optim.Adam(each.parameters())
+        for _ in range(2):
+            each(x).sum().backward()
+            optimizer.step()
+            for state in optimizer.state.values() if each is model else ():
+                state["exp_avg"] = state["exp_avg"].to(accelerators[0])
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), check_device=False)

@@ -4,7 +4,6 @@ import copy
 from contextlib import nullcontext
 
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 from lm_eval.api.instance import Instance
@@ -18,16 +17,8 @@ from tests.integrations import tiny
 from tests.overlap import overlapping
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-WORDS = [f"w{number}" for number in range(tiny.VOCABULARY - 3)]
-TEXTS = [" ".join(WORDS[start : start + 2 + start % 5]) for start in range(0, 24, 3)]
+TEXTS = [" ".join(tiny.WORDS[start : start + 2 + start % 5]) for start in range(0, 24, 3)]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
-
-
-def tokenizer(**options):
-    vocabulary = {word: index for index, word in enumerate(["<pad>", "<eos>", "<unk>", *WORDS])}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", **options)
 
 
 def both(model, devices):
@@ -40,7 +31,9 @@ def homes(model):
 
 def test_lm_eval_scores_and_generates(devices):
     plain, model = both(tiny.llama().eval(), devices)
-    stock, ours = (HFLM(each, tokenizer=tokenizer(), batch_size=4, max_length=16) for each in (plain, model))
+    stock, ours = (
+        HFLM(each, tokenizer=tiny.tokenizer(), batch_size=4, max_length=16) for each in (plain, model)
+    )
 
     def ask(judge, kind, *arguments):
         requests = [Instance(kind, {}, (text, *arguments), index) for index, text in enumerate(TEXTS)]
@@ -56,7 +49,7 @@ def test_lm_eval_scores_and_generates(devices):
 
 def test_a_pipeline_of_transformers_generates(devices):
     plain, model = both(tiny.llama(), devices)
-    options = {"tokenizer": tokenizer(padding_side="left"), "batch_size": 4}
+    options = {"tokenizer": tiny.tokenizer(padding_side="left"), "batch_size": 4}
     stock = hf.pipeline("text-generation", plain, device=devices[0], **options)
     ours = hf.pipeline("text-generation", model, **options)
     greedy = {"max_new_tokens": 3, "do_sample": False}
@@ -66,7 +59,7 @@ def test_a_pipeline_of_transformers_generates(devices):
 
 def test_a_pipeline_of_transformers_classifies(devices):
     plain, model = both(tiny.bert(), devices)
-    options = {"tokenizer": tokenizer(), "batch_size": 4}
+    options = {"tokenizer": tiny.tokenizer(), "batch_size": 4}
     expected = hf.pipeline("text-classification", plain, device=devices[0], **options)(TEXTS)
     with overlapping(model):
         found = hf.pipeline("text-classification", model, **options)(TEXTS)
@@ -78,7 +71,7 @@ def test_a_pipeline_of_transformers_classifies(devices):
 def encoder(tmp_path, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")  # transformers knows none for virtual devices
     tiny.bert(hf.BertModel, max_position_embeddings=16).save_pretrained(tmp_path)
-    tokenizer().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
     parts = [
         modules.Transformer(str(tmp_path)),
         modules.Pooling(16),

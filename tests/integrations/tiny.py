@@ -3,12 +3,21 @@
 import threading
 from contextlib import contextmanager
 
+import tokenizers
 import torch
 import transformers as hf
 
 VOCABULARY, PAD, END = 40, 0, 1
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "eos_token_id": END, "bos_token_id": 2}
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
+WORDS = [f"w{number}" for number in range(VOCABULARY - 3)]
+
+
+def tokenizer(**options):
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<eos>", "<unk>", *WORDS])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", **options)
 
 
 def llama(cls=hf.LlamaForCausalLM, **options):
