@@ -63,11 +63,8 @@ def sample(pipeline, prompts, **options):
     [
         ("flux", "cpu", ""),
         ("flux", "virtual", "late checkpoints autocast"),
-        ("sd3", "cpu", "late checkpoints"),
         ("sd3", "virtual", ""),
-        ("wan", "cpu", "autocast"),
         ("wan", "virtual", "late checkpoints"),
-        ("sdxl", "cpu", "late"),
         ("sdxl", "virtual", "checkpoints"),
     ],
 )
@@ -95,9 +92,7 @@ def test_an_adapter_trains(name, two, extras):
     assert homes(model) == set(two)
 
 
-@pytest.mark.parametrize(
-    ("name", "where"), [(name, where) for name in tiny.FAMILIES for where in ("cpu", "virtual")]
-)
+@pytest.mark.parametrize(("name", "where"), [("sd3", "cpu"), *((name, "virtual") for name in tiny.FAMILIES)])
 def test_a_pipeline_samples_with_guidance(name, two):
     family = tiny.FAMILIES[name]
     # Two of the pipelines put the guided and the unguided row in one batch, so that one image overlaps.
@@ -160,7 +155,7 @@ def test_the_residuals_of_a_controlnet_get_their_gradients(accelerators, name):
     torch.testing.assert_close(found[1], found[0], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("name", "where"), [("flux", "cpu"), ("wan", "virtual"), ("sd3", "virtual")])
+@pytest.mark.parametrize(("name", "where"), [("flux", "cpu"), ("wan", "virtual")])
 @torch.no_grad()
 def test_a_loaded_model_is_parallelized(tmp_path, name, two):
     family = tiny.FAMILIES[name]

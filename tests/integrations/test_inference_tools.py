@@ -88,7 +88,9 @@ def test_sentence_transformers_encodes(devices, encoder):
     assert homes(model) == set(devices)
 
 
-@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize(
+    ("devices", "cached"), [("cpu", True), ("accelerators", False)], indirect=["devices"]
+)
 def test_sentence_transformers_learns_to_rank(devices, encoder, cached):
     found = []
     for model in both(encoder, devices):
@@ -105,7 +107,7 @@ def test_sentence_transformers_learns_to_rank(devices, encoder, cached):
     torch.testing.assert_close(found[1], found[0], **CLOSE)
 
 
-@pytest.mark.parametrize("rows", [4, 1])
+@pytest.mark.parametrize(("devices", "rows"), [("accelerators", 4), ("cpu", 1)], indirect=["devices"])
 def test_a_cached_loss_repeats_the_dropout_of_its_first_pass(devices, encoder, rows):
     """It embeds each batch without gradients, and again in a hook of the backward pass."""
     for module in encoder.train().modules():

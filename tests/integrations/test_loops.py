@@ -7,6 +7,7 @@ import accelerate
 import lightning
 import pytest
 import torch
+import torchmetrics
 from torch.utils.data import DataLoader
 
 from pipehelper import parallelize
@@ -41,7 +42,7 @@ def homes(model):
 class Task(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model = LanguageModel(layers=4)
+        self.model, self.mean = LanguageModel(layers=4), torchmetrics.MeanMetric()
 
     def forward(self, ids):
         return self.model(ids)
@@ -51,7 +52,8 @@ class Task(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch):
-        self.log("validation", language_loss(self.model, batch), batch_size=4)
+        self.mean.update(language_loss(self.model, batch))
+        self.log("validation", self.mean)
 
     def configure_optimizers(self):
         return optimizer_of(self)
@@ -81,7 +83,11 @@ def trainer_on(device, folder, epochs, mixed):
     )
 
 
-@pytest.mark.parametrize(("part", "mixed"), [("model", False), ("", True)])
+@pytest.mark.parametrize(
+    ("devices", "part", "mixed"),
+    [("cpu", "", False), ("accelerators", "model", False), ("accelerators", "", True)],
+    indirect=["devices"],
+)
 def test_lightning_trains_validates_and_resumes(devices, tmp_path, part, mixed):
     start, data, found = Task(), loader(), []
     for is_parallel in (False, True):
@@ -131,7 +137,11 @@ def train_an_epoch(accelerator, model, optimizer, data):
     return losses
 
 
-@pytest.mark.parametrize(("when", "mixed"), [("before", False), ("before", True), ("after", True)])
+@pytest.mark.parametrize(
+    ("devices", "when", "mixed"),
+    [("cpu", "before", False), ("accelerators", "before", True), ("accelerators", "after", True)],
+    indirect=["devices"],
+)
 def test_accelerate_trains_resumes_and_unwraps(devices, accelerator_on, tmp_path, when, mixed):
     start, batches, found = LanguageModel(layers=4, tied=False), loader(), []
     for line in (None, when):

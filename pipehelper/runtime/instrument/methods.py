@@ -5,8 +5,10 @@ Each does what the model's own did once the instrumentation has no `router`, as 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -50,8 +52,15 @@ class KeepPlacement(Forward):
     def __call__(self, convert: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any) -> Any:
         router = self.instrumentation.router
         if router is not None and router.is_open and self.instrumentation.is_in_place():
+            for child in filter(self._is_unplaced, self.module.children()):
+                getattr(child, self.method)(convert)
             convert = partial(_without_moving, convert)
         return self.inner(convert, *args, **kwargs)
+
+    def _is_unplaced(self, child: nn.Module) -> bool:
+        """Such a module, a metric for one, has tensors that no plan knows. They go where the user says."""
+        is_layer = self.instrumentation.modules.get(weakref.ref(child)) is not None
+        return not is_layer and next(chain(child.parameters(), child.buffers()), None) is None
 
     def _load(self, fields: dict[str, Any]) -> None:
         super()._load(fields)

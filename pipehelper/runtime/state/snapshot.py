@@ -147,7 +147,7 @@ class Snapshot:
         self.is_expected: Callable[[Change], bool] = _nothing
         walk = Walk().add_modules(named)
         self._bypassed = walk.bypassed
-        self._in_trainers = tuple(f"{name}." for name in walk.trainers)
+        self._in_books = tuple(f"{name}." for name in walk.bookkeepers)
         self._hold(walk.tables, [place for place in walk.places if isinstance(place.value, Tensor)])
 
     @property
@@ -175,11 +175,11 @@ class Snapshot:
     def changes_between_calls(self) -> list[Change]:
         """What was set. Writes to tensors, as by an optimizer, are accepted, and so are new callbacks.
 
-        So is a trainer's record of its progress, which changes at every step.
+        So are the records of a trainer or a metric, which change at every step.
         """
         self._tensors = self._read_tensors()
         changes = self._set_in(touched := self._all.touched())
-        if all(change.is_callback or change.name.startswith(self._in_trainers) for change in changes):
+        if all(change.is_callback or change.name.startswith(self._in_books) for change in changes):
             self._accept(touched)
             return []
         return changes

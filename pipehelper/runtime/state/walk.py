@@ -100,14 +100,14 @@ class Walk:
         tables: All that was found of those.
         places: Those of the tensors, parameters included, and of the generators.
         bypassed: The attributes that lead to a container which can also be reached another way.
-        trainers: The names of the trainers, which a model may refer to as a `LightningModule` does.
+        bookkeepers: The names of the trainers and metrics, such as a `LightningModule` holds.
     """
 
     def __init__(self) -> None:
         self.tables: list[Table] = []
         self.places: list[Place] = []
         self.bypassed: set[Attribute | None] = set()
-        self.trainers: list[str] = []
+        self.bookkeepers: list[str] = []
         self._seen: dict[int, tuple[Any, Place]] = {}
         self._queue: deque[tuple[Any, Place, int, int]] = deque()
 
@@ -115,6 +115,8 @@ class Walk:
         for name, module in modules:
             if _torch.is_scripted(module):  # its attributes are not in Python
                 continue
+            if _keeps_books(type(module)) and not list(module.parameters()):
+                self.bookkeepers.append(name)
             (parameters, children), buffers, hooks = _torch.registries(module)
             for live in (vars(module), parameters, buffers):
                 self.tables.append(table := Table(name, live, name, weakref.ref(module)))
@@ -174,8 +176,8 @@ class Walk:
             for arguments in (value.args, value.keywords):  # the function gets them without any attribute
                 self._enqueue(table._replace(live=arguments, via=None, is_bound=True), objects, levels - 1)
         elif objects:
-            if any(base.__name__ == "Trainer" for base in kind.__mro__):
-                self.trainers.append(place.name)
+            if _keeps_books(kind):
+                self.bookkeepers.append(place.name)
             table = Table(
                 table.name, value, table.module, None if issubclass(kind, Tensor) else lambda: value
             )
@@ -195,6 +197,11 @@ class Walk:
 def built_in() -> frozenset[str]:
     """The attributes that every module has."""
     return frozenset(vars(nn.Module()))
+
+
+def _keeps_books(kind: type) -> bool:
+    """It goes by name, since many libraries have such a class and none of them need be installed."""
+    return any(base.__name__ in ("Trainer", "Metric") for base in kind.__mro__)
 
 
 def is_closed(kind: type) -> bool:
