@@ -12,6 +12,8 @@ nav:
   - placement.md
   - resume.md
   - hugging-face.md
+  - diffusers.md
+  - other-tools.md
   - architectures.md
   - pipeline-helper.md
   - schedules.md
