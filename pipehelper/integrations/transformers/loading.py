@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import json
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +14,12 @@ import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-import pipehelper
-from pipehelper.integrations._extras import require
-from pipehelper.placement import make_plan, remove_dispatch_hooks, resolve_devices
+from pipehelper.integrations._loading import load_by_plan, split_options
+from pipehelper.placement import resolve_devices
 from pipehelper.placement.apply.device_map import declare_device_map
 
 if TYPE_CHECKING:
     from pipehelper.pipeline import Pipeline
-
-_UNLIMITED = 2**62
 
 
 def load(
@@ -50,32 +47,17 @@ def load(
         ValueError: An argument is wrong, or the model does not fit.
         OSError: The checkpoint cannot be found or read.
     """
-    for name in ("device_map", "max_memory", "offload_folder"):
-        if name in options:
-            raise ValueError(f"load places the model itself: give devices, balance or memory, not {name}.")
+    own, options = split_options(options)
     if os.path.isfile(name_or_path) and Path(name_or_path).name == "config.json":
         name_or_path = Path(name_or_path).parent
-    own = inspect.signature(pipehelper.Pipeline).parameters
-    pipeline = {name: options.pop(name) for name in own if name in options}
-    planning = {name: pipeline[name] for name in inspect.signature(make_plan).parameters if name in pipeline}
     workers = resolve_devices(devices)
 
     config = read_config(name_or_path, **options)
     model_class = model_class or class_for(config)
-    if options.get("quantization_config") or getattr(config, "quantization_config", None):
-        planning["memory"] = _UNLIMITED  # only the loaded weights tell their size, and the pipeline checks it
-    plan = make_plan(build_empty(model_class, config, **options), workers, **planning)
-
-    # To accelerate, "cpu" among other devices means offloading. With a CPU worker, go by way of the host.
-    if all(device.type != "cpu" for device in workers):
-        require("accelerate", "transformers")
-        options["device_map"] = plan.device_map
-    model = model_class.from_pretrained(name_or_path, **options)
-    remove_dispatch_hooks(model, pin=False)
-    if not getattr(model, "is_quantized", False):
-        pipeline["balance"] = plan.balance
-    pipe = pipehelper.Pipeline(model, workers, **pipeline)
-    declare_device_map(model, pipe.plan)
+    is_quantized = bool(options.get("quantization_config") or getattr(config, "quantization_config", None))
+    read = partial(model_class.from_pretrained, name_or_path, **options)
+    pipe = load_by_plan(build_empty(model_class, config, **options), read, workers, own, is_quantized)
+    declare_device_map(pipe.model, pipe.plan)
     return pipe
 
 

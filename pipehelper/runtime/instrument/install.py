@@ -16,7 +16,7 @@ from pipehelper.placement import Plan
 from pipehelper.placement.discover.layers import companions
 from pipehelper.runtime.config import Layer
 from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
-from pipehelper.runtime.instrument.wrappers import ModuleWrapper
+from pipehelper.runtime.instrument.wrappers import ModuleWrapper, lacks_wrapper
 from pipehelper.runtime.layers.batch_norm import BatchNormForward
 from pipehelper.runtime.layers.embedding import EmbeddingForward, is_plain_embedding
 from pipehelper.runtime.layers.forward import Forward, remove_forwards
@@ -62,9 +62,8 @@ class Installation:
                 continue
             slot = _torch.COMPILED_CALL if vars(module).get(_torch.COMPILED_CALL) else "forward"
             front = vars(module).get(slot)
-            # Another pipeline on a model that shares this module may have removed it, or compiling hidden it.
-            is_removed = isinstance(front, Forward | None) and not isinstance(front, ModuleWrapper)
-            if is_removed or (layer is not None and _torch.is_compiled(front)):
+            # A library or a pipeline that shares this module may have removed it, or compiling hidden it.
+            if lacks_wrapper(module, slot) or (layer is not None and _torch.is_compiled(front)):
                 front = ModuleWrapper(module, self.instrumentation, device, layer, slot)
             any_compiled |= isinstance(front, ModuleWrapper) and front.compiled
         return any_compiled

@@ -36,6 +36,9 @@ class Router(Protocol):
     ) -> Any:
         """Make the call of a module that holds layers. `plainly` makes it as on an ordinary placed model."""
 
+    def mend(self) -> None:
+        """Wrap the model again, if a library has given it back an earlier forward."""
+
     def generate(self, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
 
