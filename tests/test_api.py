@@ -15,7 +15,8 @@ from pipehelper.placement.memory import Footprint
 from pipehelper.placement.plan import Stage
 
 RECORD = Path(__file__).with_name("api.txt")
-MODULES = ["", ".schedules", ".integrations.apex", ".integrations.distributed", ".integrations.transformers"]
+INTEGRATIONS = ["apex", "diffusers", "distributed", "transformers"]
+MODULES = ["", ".schedules", *(f".integrations.{name}" for name in INTEGRATIONS)]
 PARTS = {"pipehelper.Plan.stages[i]": Stage, "pipehelper.Plan.memory[i]": Footprint}
 ONLY_READ = {Plan, Profile, StepResult, Verification, Stage, Footprint}  # their constructors are private
 

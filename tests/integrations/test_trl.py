@@ -32,7 +32,7 @@ def table(*columns, rows=24):
     draw = random.Random(0)
 
     def text():
-        return "".join(f"w{draw.randrange(3, tiny.VOCABULARY)} " for _ in range(draw.randint(2, 9)))
+        return "".join(f"{draw.choice(tiny.WORDS)} " for _ in range(draw.randint(2, 9)))
 
     return datasets.Dataset.from_list([{name: text() for name in columns} for _ in range(rows)])
 

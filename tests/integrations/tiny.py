@@ -10,6 +10,14 @@ import transformers as hf
 VOCABULARY, PAD, END = 40, 0, 1
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "eos_token_id": END, "bos_token_id": 2}
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
+WORDS = [f"w{number}" for number in range(VOCABULARY - 3)]
+
+
+def tokenizer(**options):
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<eos>", "<unk>", *WORDS])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", **options)
 
 
 def llama(cls=hf.LlamaForCausalLM, **options):
@@ -48,18 +56,6 @@ def whisper():
         init_std=0.5,
     )
     return hf.WhisperForConditionalGeneration(config)
-
-
-def tokenizer():
-    """Its words are w3, w4 and so on, after their ids."""
-    words = ["<pad>", "<eos>", "<unk>", *(f"w{index}" for index in range(3, VOCABULARY))]
-    core = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
-    )
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return hf.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
-    )
 
 
 def prompts(rows=5, length=6):
