@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple, cast
@@ -216,6 +216,7 @@ def top_function_mode() -> object:
 
 
 function_mode_depth = torch._C._len_torch_function_stack
+are_function_modes_enabled = torch._C._is_torch_function_mode_enabled
 function_mode_at = torch._C._get_function_stack_at
 dispatch_mode_depth = torch._C._len_torch_dispatch_stack
 is_multithreading_enabled = torch._C._is_multithreading_enabled
@@ -551,6 +552,41 @@ def intercept_draws(choose: _ChooseGenerator) -> None:
     with _draw_kernels_lock:
         if not _draw_kernels:
             _draw_kernels.append(_register_draw_kernels(choose))
+
+
+@cache
+def intercept_checkpoints(take_over: Callable[[Callable[..., Any]], Callable[..., Any] | None]) -> None:
+    """From now on, offer `take_over` the function of each checkpoint that would restore the generators.
+
+    If it returns another function, the checkpoint replays that one, and restores nothing.
+    """
+
+    def offered(begin: Callable[..., Any]) -> Callable[..., Any]:
+        def begin_checkpoint(*args: Any, **kwargs: Any) -> Any:
+            preserves = len(args) > 1 and args[1] and torch.is_grad_enabled()
+            if preserves and (function := take_over(args[0])) is not None:
+                args = (function, False, *args[2:])
+            return begin(*args, **kwargs)
+
+        return begin_checkpoint
+
+    module: Any = torch.utils.checkpoint
+    module._checkpoint_without_reentrant_generator = offered(module._checkpoint_without_reentrant_generator)
+    module.CheckpointFunction.apply = staticmethod(offered(module.CheckpointFunction.apply))
+
+
+@cache
+def intercept_functions(around: Callable[[type, Callable[..., Any], Any, Any], Any]) -> None:
+    """From now on, `around(cls, apply, args, kwargs)` makes each call of an autograd function.
+
+    `Function.apply` ends by calling this, so it also holds where a library has kept `apply` in a variable.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return around(cls, super(base, cls).apply, args, kwargs)
+
+    base.apply = classmethod(apply)
 
 
 def _register_draw_kernels(choose: _ChooseGenerator) -> torch.library.Library:

@@ -88,9 +88,12 @@ def digests(tree: Any) -> dict[Path, Any]:
 def tolerance_for(model: nn.Module, plan: Plan, dtypes: Iterable[torch.dtype]) -> float:
     """The largest relative error of a gradient that rounding explains, in a run that computed in `dtypes`."""
     dtypes = {*dtypes, *(parameter.dtype for parameter in model.parameters())}
+    dtypes |= {
+        getattr(module, "compute_dtype", torch.float64) for module in model.modules()
+    }  # as in bitsandbytes
     uses_cudnn = any(isinstance(each, nn.RNNBase) or hasattr(each, "kernel_size") for each in model.modules())
     on_cuda = any(device.type == "cuda" for device in plan.devices)
-    if on_cuda and (uses_cudnn or torch.get_float32_matmul_precision() != "highest"):
+    if on_cuda and (uses_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32"):
         dtypes.add(torch.float16)  # TF32 has as few digits, and convolutions use it by default
     return max((_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES), default=1e-3)
 

@@ -56,6 +56,7 @@ class StepConfig:
         is_cut: Whether there are several chunks.
         casts: Whether autocast is on.
         fused: The weights whose gradients bypass autograd.
+        shared: The weights that several workers hold.
     """
 
     modules: Mapping[weakref.ref[nn.Module], Layer | None]
@@ -67,6 +68,7 @@ class StepConfig:
     is_cut: bool = False
     casts: bool = False
     fused: Container[Tensor] = ()
+    shared: Container[Tensor] = ()
 
     @cached_property
     def has_host_stage(self) -> bool:

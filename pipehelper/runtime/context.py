@@ -163,6 +163,7 @@ class ChunkContext:
         self._last_layer: str | None = None
         self._calls: dict[Layer, int] = {}
         self._outside_checkpoints: object = None
+        self._in_known_checkpoint = False
         self._hook_list: Sequence[LayerHook] = ()
         self._all_hooks: HookChain | None = None
         self.hooks = _NO_HOOKS
@@ -251,9 +252,25 @@ class ChunkContext:
         if (scope := _torch.autograd_scope()) == self._outside_checkpoints:
             return False
         if not _torch.in_backward():
-            self.observations.checkpoints = True
+            # PyTorch's checkpoints are noted as they begin. Those of other libraries are autograd functions.
+            self.note_checkpoint(restores_generators=scope[0] and not self._in_known_checkpoint)
             self.observations.reentrant |= scope[0]
         return True
+
+    def note_checkpoint(self, restores_generators: bool) -> None:
+        if not _torch.in_backward():
+            self.observations.checkpoints = True
+            self.observations.restores_generators |= restores_generators
+
+    @contextmanager
+    def in_known_checkpoint(self) -> Iterator[None]:
+        """The autograd function that is running is a checkpoint which leaves the generators alone."""
+        outer, self._in_known_checkpoint = self._in_known_checkpoint, True
+        self.observations.reentrant = True
+        try:
+            yield
+        finally:
+            self._in_known_checkpoint = outer
 
     @contextmanager
     def not_in_checkpoint(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from pipehelper.runtime.executor.threads import ThreadPool
 from pipehelper.runtime.instrument.install import Installation
 from pipehelper.runtime.interrupts import restoring_thread_state
 from pipehelper.runtime.layers import generators
+from pipehelper.runtime.layers.kernels import BatchShapes
 from pipehelper.runtime.memory.links import Links, at_home
 from pipehelper.runtime.probe.cache import FactsCache
 from pipehelper.runtime.probe.warn_once import WarnOnce
@@ -50,7 +51,7 @@ class Engine:
         self.installation = Installation(model, plan, links)
         self.instrumentation = self.installation.instrumentation
         self.pool = ThreadPool()
-        self.facts = FactsCache()
+        self.facts, self.shapes = FactsCache(), BatchShapes()
         self.scheduler = Scheduler(plan)
         self.warnings = WarnOnce(model)
         self._closed: str | None = None

@@ -22,6 +22,8 @@ from pipehelper.runtime.executor.timer import TurnTimer, TurnTiming
 from pipehelper.runtime.jobs import first_jobs, seeds_after, with_last_turns
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.batch_norm import update_running_statistics
+from pipehelper.runtime.layers.checkpoint_rng import intercept_checkpoints
+from pipehelper.runtime.layers.kernels import lock_autotuners, without_cudnn_attention
 from pipehelper.runtime.layers.linear import worth_fusing
 from pipehelper.runtime.layers.replay_state import ReplayState
 from pipehelper.runtime.layers.rng import intercept_late_draws
@@ -79,6 +81,7 @@ class Step:
             is_cut=is_cut,
             casts=bool(state.autocast),
             fused=self._fused,
+            shared=engine.installation.homes(only_shared=True),
         )
         is_wanted = engine.scheduler.wants_timings(self._kind, trains=has_loss and fuses)
         self._is_timed = is_wanted or _torch.is_profiling()
@@ -86,6 +89,8 @@ class Step:
         self._clones = InputClones()
         self._experts: list[ReplayState] = []
         self._probe: Chunk | None = None
+        # It is settled once, since a replay in a later backward pass must find the same kernels.
+        self._avoids_cudnn = is_cut and instrumentation.moves and engine.shapes.vary(pieces.chunks)
 
     @property
     def facts(self) -> ModelFacts:
@@ -177,8 +182,10 @@ class Step:
 
     @contextmanager
     def closed_on_failure(self) -> Iterator[None]:
+        """The block for all that the step runs."""
         try:
-            yield
+            with without_cudnn_attention() if self._avoids_cudnn else nullcontext():
+                yield
         except BaseException as error:
             if any(chunk.observations.device_error for chunk in self.chunks):
                 self.engine.facts.note_device_error()
@@ -257,6 +264,9 @@ class Step:
         return self.facts.expert_holders
 
     def _execute(self, run: RunConfig, jobs: dict[Turn, Job], over: Sequence[Turn]) -> None:
+        lock_autotuners()
+        if self.thread_state.grad:
+            intercept_checkpoints()
         if run.rng.intercepts:
             intercept_late_draws()
         try:

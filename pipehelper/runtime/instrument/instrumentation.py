@@ -12,6 +12,7 @@ from torch import nn
 from pipehelper._pickling import Stored
 from pipehelper.placement.devices import CPU
 from pipehelper.runtime.config import Layer
+from pipehelper.runtime.layers.device_mode import gather_for_functions
 from pipehelper.runtime.layers.generators import generators_of
 from pipehelper.runtime.memory.links import Links
 from pipehelper.runtime.probe.cache import FactsCache
@@ -62,6 +63,8 @@ class Instrumentation(Stored):
         self.links, self.stage_devices, self.recomputes = links, stage_devices, recomputes
         self.generators = generators_of(stage_devices)
         self.moves = set(stage_devices) != {CPU}
+        if self.moves:
+            gather_for_functions()
         self.serves_direct_calls = self.moves or recomputes
         self.modules: dict[weakref.ref[nn.Module], Layer | None] = {}
         self.direct_facts = FactsCache()

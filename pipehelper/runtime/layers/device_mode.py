@@ -132,6 +132,47 @@ class DeviceModeInLayers(LayerHook):
         return call.context.activations.has_twins(tensors)  # the mode repeats a write to one on the other
 
 
+def gather_for_functions() -> None:
+    """From now on, the mode also covers autograd functions, whose kernels may read any operand's pointer."""
+    _torch.intercept_functions(_apply_function)
+
+
+def _apply_function(cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    context = thread.context
+    if context is None or not context.config.moves or not _is_on() or _is_exempt(cls, args):
+        return apply(*args, **kwargs)
+    with auto_device(False):
+        operands = [x for x in operands_of(args, kwargs) if not _stays(x, "")]
+        device = _device_for_function(context, operands)
+        if moved := {id(x): context.activations.fetch(x, device) for x in operands if x.device != device}:
+            context.notice_checkpoint()
+            context.note_device_mode_needed()
+            args, kwargs = map_tensors(lambda x: moved.get(id(x), x), (args, kwargs))
+    with torch.accelerator.device_index(device.index):  # Triton launches on the current device
+        output = apply(*args, **kwargs)
+    if moved:
+        with auto_device(False):
+            context.activations.synchronize()
+    return output
+
+
+def _is_on() -> bool:
+    return _torch.are_function_modes_enabled() and _MODE in _torch.active_modes()[0]
+
+
+def _is_exempt(cls: type, args: Any) -> bool:
+    """Ours move tensors on purpose. One that is given code to run, as a checkpoint is, may span stages."""
+    runs_code = (args and callable(args[0])) or any(isinstance(x, nn.Module) for x in args)
+    return runs_code or cls.__module__.startswith("pipehelper.")
+
+
+def _device_for_function(context: ChunkContext, operands: Sequence[Tensor]) -> torch.device:
+    # A fused head moves its input to its weight. But a tied one lies with the embedding, in another stage.
+    if not operands or (any(x in context.config.shared for x in operands) and not context.in_checkpoint()):
+        return context.device
+    return _meeting_place(context, operands)
+
+
 def operands_of(args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
     return _tensors((*args, *kwargs.values()))
 
@@ -182,14 +223,7 @@ def _gather(
     kwargs: Any,
 ) -> Any:
     """The arguments of a call, all on one device."""
-
-    def stays(tensor: Tensor) -> bool:
-        if tensor.is_meta:
-            return True
-        is_scalar = tensor.dim() == 0 and not tensor.requires_grad
-        return tensor.is_cpu and (is_scalar or (name in _HOST_INTEGERS and not tensor.is_floating_point()))
-
-    movable = [tensor for tensor in operands if not stays(tensor)]
+    movable = [tensor for tensor in operands if not _stays(tensor, name)]
     if not movable:
         return args, kwargs
     context.notice_checkpoint()  # its replay will need this mode too
@@ -201,6 +235,13 @@ def _gather(
         context.note_device_mode_needed()
         send_gradients_home(context.config)
     return map_tensors(lambda tensor: moved.get(id(tensor), tensor), (args, kwargs))
+
+
+def _stays(tensor: Tensor, function: str) -> bool:
+    if tensor.is_meta:
+        return True
+    is_scalar = tensor.dim() == 0 and not tensor.requires_grad
+    return tensor.is_cpu and (is_scalar or (function in _HOST_INTEGERS and not tensor.is_floating_point()))
 
 
 def _meeting_place(context: ChunkContext, operands: Sequence[Tensor]) -> torch.device:

@@ -54,6 +54,10 @@ class States:
             with _lock(device):
                 self._states[device] = get_state(device)
 
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(self._states)
+
     def moved(self) -> set[torch.device]:
         """The devices whose generators have changed since."""
         now = States(self._states)._states
@@ -107,6 +111,11 @@ _Suspended = list[tuple[GeneratorLock, dict[torch.device, Tensor]]]
 def is_held(device: torch.device) -> bool:
     """Whether this thread has the device's generator to itself."""
     return any(device in lock._found for lock in _thread.locks)
+
+
+def held() -> list[torch.device]:
+    """Those whose generators it has, in the order of their locks."""
+    return sorted({device for lock in _thread.locks for device in lock._found}, key=str)
 
 
 @contextmanager

@@ -44,10 +44,11 @@ class RNGPolicy:
         draws: What is known so far.
         set_generators: The recomputed layers that may seed or rewind the default generators themselves.
         watches_all: Whether every segment takes all generators, to find out which it uses.
-        contended: Whether any segment is expected to seed a generator. The model's own checkpoints set
-            generators without a lock, so a backward turn that replays them must then hold them all.
+        contended: Whether any segment is expected to seed a generator. A backward turn must then hold
+            them all, if it replays a checkpoint that sets them without a lock.
         expects_replays: Whether the model is known to have such checkpoints, or has recomputed layers.
         checkpoints: Whether it is known to have the former.
+        restores_generators: Whether some of those set the generators themselves.
         intercepts: Whether late draws must be intercepted from the start.
         is_idle: Whether every segment is known to draw nothing, and none is expected to be replayed.
         callers_seed: The CPU generator's seed outside of all segments.
@@ -60,6 +61,7 @@ class RNGPolicy:
     contended: bool = False
     expects_replays: bool = False
     checkpoints: bool = False
+    restores_generators: bool = False
     intercepts: bool = False
     is_idle: bool = False
     callers_seed: int = field(default_factory=torch.initial_seed)
@@ -71,7 +73,7 @@ class ChunkRNG(LayerHook):
     def __init__(self, step_seed: int, chunk: int, policy: RNGPolicy, observations: Observations) -> None:
         self._origin, self._policy, self._seen = (step_seed, chunk), policy, observations
         # A checkpoint saves the generators, so its replay needs them all to have been ours.
-        self._takes_all = policy.watches_all or (policy.checkpoints and policy.contended)
+        self._takes_all = policy.watches_all or (policy.restores_generators and policy.contended)
         self.only_in_checkpoints = policy.is_idle
         self._name: Hashable = None  # of the segment that is running
         self._seeded: _Seeded | None = None
@@ -108,7 +110,7 @@ class ChunkRNG(LayerHook):
 
     def before_backward(self) -> None:
         is_contended = self._policy.contended or any(self._seen.draws.values())
-        if is_contended and (self._policy.checkpoints or self._seen.checkpoints):
+        if is_contended and (self._policy.restores_generators or self._seen.restores_generators):
             self._backward_lock = GeneratorLock(self._policy.devices)
 
     def after_backward(self) -> None:
@@ -174,9 +176,9 @@ class ChunkRNG(LayerHook):
 
     def _needed(self, known: frozenset[torch.device], call: LayerCall | None) -> Sequence[torch.device]:
         # Fused and compiled kernels accept no private generator, and code that sets the default one needs
-        # that. So a recomputed layer that may run any of these is seeded in case it draws. No other stage
-        # waits for that, unless it shares the device.
-        if call is not None and call.layer.recomputed:
+        # that. So a layer that may be replayed, and may run any of these, is seeded in case it draws. No
+        # other stage waits for that, unless it shares the device.
+        if call is not None and (call.layer.recomputed or (self._policy.checkpoints and call.layer.stages)):
             if call.layer.name in self._policy.set_generators:
                 known |= {CPU, call.device}
             elif call.compiled or call.device != CPU:

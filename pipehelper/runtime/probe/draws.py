@@ -20,7 +20,9 @@ def rng_policy(
     devices = [stage.device for stage in plan.stages]
     recomputes, checkpoints = grad and bool(plan.recomputed), grad and facts.checkpoints
     draws = facts.missed_draws or any(facts.draws.values())
-    seeds_in_case = recomputes and (compiled or bool(facts.set_generators) or set(devices) != {CPU})
+    seeds_in_case = (recomputes or checkpoints) and (
+        compiled or bool(facts.set_generators) or set(devices) != {CPU}
+    )
     all_seen = len(facts.draws) >= 1 + 2 * layers  # the start, and each layer with the code after it
     shares_generators = len(set(devices)) < len({stage.worker for stage in plan.stages})
     return RNGPolicy(
@@ -31,6 +33,7 @@ def rng_policy(
         contended=grad and (draws or seeds_in_case),
         expects_replays=checkpoints or recomputes,
         checkpoints=checkpoints,
+        restores_generators=grad and facts.restores_generators,
         intercepts=checkpoints or recomputes or (grad and shares_generators),
         is_idle=all_seen and not (draws or checkpoints or recomputes),
     )

@@ -28,6 +28,7 @@ class ModelFacts:
         missed_draws: Whether the last step drew somewhere else, so that the next must watch every segment.
         checkpoints: Whether the model has checkpoints of its own.
         reentrant: Whether some of those may run a backward pass of their own.
+        restores_generators: Whether some of those may set the default generators without their locks.
         self_contained: The layers that can reach no tensor of another device.
         needs_device_mode: For each layer that was watched, whether it met such a tensor anyway.
         set_generators: The recomputed layers whose code may seed or rewind the default generators.
@@ -44,6 +45,7 @@ class ModelFacts:
     missed_draws: bool = False
     checkpoints: bool = False
     reentrant: bool = False
+    restores_generators: bool = False
     self_contained: frozenset[str] = frozenset()
     needs_device_mode: Mapping[str, bool] = field(default_factory=dict)
     set_generators: frozenset[str] = frozenset()
@@ -69,5 +71,6 @@ class ModelFacts:
             needs_device_mode=needs,
             checkpoints=self.checkpoints or any(seen.checkpoints for seen in chunks),
             reentrant=self.reentrant or any(seen.reentrant for seen in chunks),
+            restores_generators=self.restores_generators or any(seen.restores_generators for seen in chunks),
             writes_attributes=self.writes_attributes or any(seen.changed for seen in chunks),
         )
