@@ -7,6 +7,7 @@ from torch import nn
 
 from pipehelper.placement import make_plan
 from tests.placement.models import Block, Language, layer_names, llama, stack, t5
+from tests.support import assert_trains_like_unsplit, pairs
 
 TWO, FOUR = ["cpu"] * 2, ["cpu"] * 4
 
@@ -143,8 +144,8 @@ def test_a_u_net_is_taken_to_shrink_as_much_as_it_grows():
 
 
 def test_entries_that_are_never_called_are_opened():
-    pairs = [nn.ModuleList([Block(), None, Block()]), nn.ModuleDict({"a": Block(), "b": Block()})]
-    plan = make_plan(holding(layers=nn.ModuleList(pairs)), TWO)
+    twos = [nn.ModuleList([Block(), None, Block()]), nn.ModuleDict({"a": Block(), "b": Block()})]
+    plan = make_plan(holding(layers=nn.ModuleList(twos)), TWO)
     assert layer_names(plan) == ["layers.0.0", "layers.0.2", "layers.1.a", "layers.1.b"]
 
 
@@ -211,6 +212,81 @@ def test_recompute():
     assert chosen(True) == chosen(1) == chosen(model.blocks) == [0, 1, 2, 3, 4]
     assert chosen(2) == [0, 2, 4]
     assert chosen([-1, "blocks.1", model.blocks[2]]) == [1, 2, 4]
+
+
+def test_two_lists_of_layers_that_are_walked_together_alternate():
+    class Level(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.second, self.first = nn.ModuleList(stack(2)), nn.ModuleList(stack(2))
+
+        def forward(self, x):
+            for one, other in zip(self.first, self.second, strict=True):
+                x = other(one(x))
+            return x
+
+    plan = make_plan(nn.Sequential(Level()), FOUR)
+    assert layer_names(plan) == ["0.first.0", "0.second.0", "0.first.1", "0.second.1"]
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+
+    def forward(self, x):
+        return x + self.mlp(x)
+
+
+class Unlisted(nn.Module):
+    """Its blocks are attributes, and have lists of their own, as has its small head."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+        for name in names:
+            setattr(self, name, Residual())
+        self.head = nn.Sequential(nn.Linear(8, 2), nn.GELU(), nn.Linear(2, 2))
+
+    def forward(self, x):
+        for name in self.names:
+            x = getattr(self, name)(x)
+        return self.head(x)
+
+
+@pytest.mark.parametrize(
+    "names", [["block1", "block2", "block3", "block4"], ["low", "middle", "high", "top"]]
+)
+def test_blocks_that_are_attributes_are_layers(names, devices):
+    pipe = assert_trains_like_unsplit(Unlisted(names), devices, pairs(), lambda m, c: m(c[0]).square().mean())
+    assert [stage.layers for stage in pipe.plan.stages] == [(name,) for name in names]
+
+
+def test_a_named_dict_that_the_forward_walks_holds_layers():
+    class Named(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleDict({name: Block() for name in ("low", "middle", "high")})
+
+    class Walked(Named):
+        def forward(self, x):
+            for block in self.blocks.values():
+                x = block(x)
+            return x
+
+    class Picked(Named):
+        def forward(self, x, name):
+            return self.blocks[name](x)
+
+    assert layer_names(make_plan(Walked(), TWO)) == ["blocks.low", "blocks.middle", "blocks.high"]
+    with pytest.raises(ValueError, match=r"no nn\.ModuleList"):
+        make_plan(Picked(), TWO)
+
+
+def test_a_wrapper_is_opened_however_heavy_its_embedding_and_head():
+    inner = holding(embed=nn.Embedding(5000, 8), blocks=stack(4), head=nn.Linear(8, 500))
+    plan = make_plan(nn.Sequential(inner, nn.Identity()), FOUR)
+    assert layer_names(plan) == [*(f"0.blocks.{index}" for index in range(4)), "1"]
 
 
 def test_numbered_blocks_in_a_dict_are_layers_and_named_ones_are_not():

@@ -11,9 +11,9 @@ from itertools import accumulate, groupby
 from torch import nn
 
 from pipehelper.placement.cost.costs import Cost
+from pipehelper.placement.discover.layers import LOOK_UPS
 from pipehelper.placement.discover.parts import Part
 
-_LOOK_UPS = (nn.Embedding, nn.EmbeddingBag)
 _POOLS = {
     nn.MaxPool1d: 1,
     nn.AvgPool1d: 1,
@@ -31,7 +31,7 @@ def estimate(parts: Sequence[Part], training: bool) -> list[Cost]:
     costs = []
     behind_trainable = False
     for part, positions in zip(parts, _positions(parts), strict=True):
-        multiplying = (module for module in _modules(part) if not isinstance(module, _LOOK_UPS))
+        multiplying = (module for module in _modules(part) if not isinstance(module, LOOK_UPS))
         weights = [weight for module in multiplying for weight in module.parameters(recurse=False)]
         forward = positions * sum(weight.numel() for weight in weights)
         learnt = positions * sum(weight.numel() for weight in weights if weight.requires_grad)

@@ -11,11 +11,13 @@ from numbers import Integral
 from torch import nn
 
 from pipehelper._torch import is_compiled_module, registered_modules
-from pipehelper.placement.discover.order import in_order_of_use, mentions, share_a_loop
+from pipehelper.placement.discover.order import in_order_of_use, mentions, share_a_loop, walks
 
 Named = tuple[str, nn.Module]
 LayerLists = str | nn.Module | Iterable[str | nn.Module]
 Recompute = bool | int | str | nn.Module | Iterable[int | str | nn.Module]
+
+LOOK_UPS = (nn.Embedding, nn.EmbeddingBag)
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _SIDE_BY_SIDE = re.compile(r"(^|_)(experts?|heads|branches)$")  # their entries run side by side
@@ -44,6 +46,17 @@ def size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def matrices(module: nn.Module) -> list[nn.Parameter]:
+    """The weights that it multiplies by. Embeddings, norms and biases cost next to no work."""
+    owners = (inner for inner in module.modules() if not isinstance(inner, LOOK_UPS))
+    return [weight for owner in owners for weight in owner.parameters(recurse=False) if weight.dim() > 1]
+
+
+def bulk(modules: Iterable[Named]) -> int:
+    """The number of parameters in their `matrices`."""
+    return sum(weight.numel() for _, module in modules for weight in matrices(module))
+
+
 def find_layers(
     model: nn.Module, lists: LayerLists | None = None, stages: int = 1, count: int | None = None
 ) -> dict[str, nn.Module]:
@@ -58,6 +71,8 @@ def find_layers(
     """
     chosen = _main_lists(model) if lists is None else _given_lists(model, lists)
     layers = [layer for named in chosen for layer in _entries(*named)]
+    if lists is None and count != len(layers):
+        layers = _unlisted_layers(model, chosen) or layers
     if not layers and lists is not None:
         raise ValueError(f"layers={lists!r} holds no module with a forward; name a list of layers.")
     if not layers:
@@ -138,6 +153,36 @@ def _main_lists(model: nn.Module) -> list[Named]:
     ]
 
 
+def _unlisted_layers(model: nn.Module, lists: list[Named]) -> list[Named]:
+    """The layers of a model whose bulk is in blocks that no list holds. It is empty for any other model."""
+    groups = list(_sibling_blocks("", model, None))
+    largest = max(map(bulk, groups), default=0)
+    blocks = [block for group in groups if 10 * bulk(group) >= largest for block in group]
+    stacks = [named for named in lists if _repeats_blocks(named[1])]
+    outside = [named for named in lists if not any(within(named[0], name) for name, _ in blocks)]
+    if bulk(blocks) <= 2 * bulk({*stacks, *outside}):
+        return []
+    return blocks + [layer for named in stacks if named in outside for layer in _entries(*named)]
+
+
+def _sibling_blocks(name: str, module: nn.Module, owner: nn.Module | None) -> Iterator[list[Named]]:
+    """Groups of attributes that are numbered or of one class, and the entries of dicts that are walked."""
+    if isinstance(module, _LISTS) or _is_side_by_side(name):
+        return
+    members = children(name, module)
+    group = [member for member in members if is_called(member[1]) and matrices(member[1])]
+    if not isinstance(module, nn.ModuleDict):
+        kinds = Counter(type(child) for _, child in group)
+        group = [(key, child) for key, child in group if key[-1].isdigit() or kinds[type(child)] > 1]
+    elif not is_called(module) and (owner is None or not walks(owner, name.rpartition(".")[2])):
+        group = []  # it holds alternatives, such as one block for each language
+    if len(group) >= 4 or sum(_is_block(child) for _, child in group) >= 2:
+        yield group
+        members = [member for member in members if member not in group]
+    for member in members:
+        yield from _sibling_blocks(*member, module)
+
+
 def _in_step(model: nn.Module, first: str, second: str) -> bool:
     """Whether two sibling lists are walked together, as in `zip(self.attentions, self.norms)`."""
     (parent, _, one), (other_parent, _, other) = first.rpartition("."), second.rpartition(".")
@@ -147,7 +192,10 @@ def _in_step(model: nn.Module, first: str, second: str) -> bool:
 
 
 def companions(model: nn.Module, layers: Iterable[str]) -> dict[str, str]:
-    """Map each entry of a list that is walked in step with the layers' own to the layer that it goes with."""
+    """Map each entry of a list that is walked in step with the layers' own to the layer that it goes with.
+
+    Both lists may hold layers, as in a block of a U-Net. The second list's then go with the first's.
+    """
     lists: dict[str, dict[str, list[str]]] = {}  # the layers in each entry of each of their ancestors
     for layer in layers:
         entry = layer
@@ -159,33 +207,41 @@ def companions(model: nn.Module, layers: Iterable[str]) -> dict[str, str]:
         parent, _, key = name.rpartition(".")
         holder, own = model.get_submodule(parent), list(entries.values())
         for sibling, module in children(parent, holder):
-            if sibling not in lists and isinstance(module, nn.ModuleList) and _in_step(model, name, sibling):
+            if sibling != name and isinstance(module, nn.ModuleList) and _in_step(model, name, sibling):
                 follows = in_order_of_use([key, sibling.rpartition(".")[2]], mentions(holder))[0] == key
+                if sibling in lists and not (follows and len(module) == len(own)):
+                    continue
                 for index, (entry, _) in enumerate(theirs := children(sibling, module)):
                     found[entry] = own[index * len(own) // len(theirs)][-follows]
     return found
 
 
-def _open(name: str, layer: nn.Module) -> list[Named]:
-    """The layers nested in a layer, or the layer itself if it is not mostly a stack of them."""
+def _open(name: str, layer: nn.Module, is_wrapper: bool = False) -> list[Named]:
+    """The layers nested in a layer, or the layer itself if it is not mostly a stack of them.
+
+    A wrapper of the whole model is opened however much its embeddings and its head weigh.
+    """
     lists = [
         (inner_name, inner)
         for inner_name, inner in _outermost_lists(name, layer)
         if _repeats_blocks(inner) and not _is_side_by_side(inner_name)
     ]
-    if not lists or 4 * sum(size(inner) for _, inner in lists) < 3 * size(layer):
+    if not lists or (not is_wrapper and 4 * bulk(lists) < 3 * bulk([(name, layer)])):
         return [(name, layer)]
     return [entry for named in lists for entry in _entries(*named)]
 
 
 def _refine(layers: list[Named], stages: int) -> list[Named]:
     """Open the layers that hold more than a stage's share, and all of them while they are too few."""
-    share = sum(size(layer) for _, layer in layers) / stages
+    total = sum(size(layer) for _, layer in layers)
     while True:
         too_few = sum(size(layer) > 0 for _, layer in layers) < stages
-        finer = [
-            part for one in layers for part in (_open(*one) if too_few or size(one[1]) > share else [one])
-        ]
+        finer: list[Named] = []
+        for name, layer in layers:
+            if too_few or size(layer) * stages > total:
+                finer += _open(name, layer, is_wrapper=4 * size(layer) > 3 * total)
+            else:
+                finer.append((name, layer))
         if finer == layers:
             return layers
         layers = finer

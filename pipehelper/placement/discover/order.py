@@ -93,6 +93,16 @@ def in_order_of_use(names: Sequence[str], paths: Sequence[Path]) -> list[str]:
     return sorted(names, key=ranks.__getitem__)
 
 
+def walks(module: nn.Module, name: str) -> bool:
+    """Whether the forward goes through several entries of a dict, and does not only pick one."""
+    paths = mentions(module)
+    uses = [index for index, path in enumerate(paths) if path[:1] == (name,)]
+    return len(uses) > 1 or any(
+        paths[index][1:] in (("values",), ("items",)) or paths[index + 1 : index + 2] == (_LOOP,)
+        for index in uses
+    )
+
+
 def share_a_loop(module: nn.Module, one: str, other: str) -> bool:
     """Whether the forward mentions both lists on the way to the end of one loop."""
     met: set[str] = set()
