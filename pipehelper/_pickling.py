@@ -28,6 +28,8 @@ _CLASSES = {
     "linear": "runtime.layers.linear.LinearForward",
     "instrumentation": "runtime.instrument.instrumentation.Instrumentation",
     "wrapper": "runtime.instrument.wrappers.ModuleWrapper",
+    "move input": "helper.sequential.MoveInput",
+    "return output": "helper.sequential.ReturnOutput",
 }
 _NAMES = {f"pipehelper.{path}": name for name, path in _CLASSES.items()}
 

@@ -2,12 +2,14 @@
 
 import copy
 import itertools
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 from pipehelper.helper import PipelineHelper
+from tests.support import assert_same_gradients, mlp, pairs, squared_error
 
 
 def layer(size):
@@ -143,3 +145,22 @@ def test_bug_12_inner_lists_are_tagged_with_where_they_are(four):
     assert where(model, four) == [0, 1, 2, 3]
     assert [where(block[0], four) for block in model] == [[i, i] for i in range(4)]
     assert all(block[0].is_model_parallel for block in model)
+
+
+def test_a_sequential_is_spread_and_stays_callable(accelerators):
+    model, batch = mlp(), pairs()
+    reference, helper = copy.deepcopy(model), PipelineHelper(accelerators)
+    helper.make_parallel(model)
+    assert [layer[0].weight.device for layer in model[::2]] == accelerators
+    assert [item.layer_nos for item in helper.schedule_work_items(model, [0])][-1] == [6, 7]
+    squared_error(reference, batch).backward()
+    for each in (pickle.loads(pickle.dumps(model)), model, copy.deepcopy(model).cpu()):
+        each.zero_grad()
+        squared_error(each, batch).backward()
+        assert_same_gradients(each, reference)
+
+
+def test_a_sequential_inside_a_model_is_left_whole_with_a_warning(accelerators):
+    with pytest.warns(UserWarning, match="spreads nothing"):
+        model = PipelineHelper(accelerators).make_parallel(nn.ModuleDict({"body": mlp()}))
+    assert {parameter.device for parameter in model.parameters()} == {accelerators[0]}

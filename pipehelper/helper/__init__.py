@@ -80,6 +80,8 @@ class PipelineHelper:
         name of their device. A list with a true `model_parallel_exempt` is not spread. Its layers, like
         the rest, go to the first device, unless they are on one of the accelerators in use already.
 
+        A model that is itself an `nn.Sequential`, and holds no such list, is spread and stays callable.
+
         If a move fails, the model is left as it was.
         """
         if not isinstance(model, nn.Module):

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from pipehelper._torch import move_own_tensors
 from pipehelper._warn import warn
+from pipehelper.helper.sequential import is_plain_sequential, move_between_layers
 from pipehelper.placement.solve.partition import split_evenly
+
+_Layers = nn.ModuleList | nn.Sequential
 
 
 class _Part(NamedTuple):
@@ -25,8 +28,19 @@ def spread_lists(model: nn.Module, devices: list[str], carried: dict[str, int]) 
     """Move and tag the model. Given the bytes that each device already holds, return what it holds now."""
     if any(tensor.is_meta for tensor in _tensors(model).values()):
         raise ValueError("The model has tensors on the meta device. Load or initialise its weights first.")
-    lists: list[nn.ModuleList] = []
-    rest = list(_outside_lists(model, lists))
+    lists: list[Any] = []
+    is_several = len(set(devices)) > 1
+    # A model that has a ModuleList, or an exempt module, has said by that what is to be spread.
+    is_silent = not any(isinstance(module, nn.ModuleList) or _is_exempt(module) for module in model.modules())
+    if is_sequential := is_silent and is_plain_sequential(model):
+        lists, rest = [model], [_Part(model, False)]
+    else:
+        rest = list(_outside_lists(model, lists))
+        if is_silent and is_several and any(isinstance(m, nn.Sequential) for m in model.modules()):
+            warn(
+                f"{type(model).__name__} has no nn.ModuleList, so make_parallel spreads nothing. Put its "
+                "layers in one, or use Pipeline, which also spreads an nn.Sequential inside a model."
+            )
     homes, loads = _assign(lists, rest, devices, carried)
     with ExitStack() as undo:
         for (module, recurse), device in homes.items():
@@ -36,11 +50,13 @@ def spread_lists(model: nn.Module, devices: list[str], carried: dict[str, int]) 
         undo.pop_all()
     for layers in lists:
         _tag(layers, [homes[_Part(layer, True)] for layer in layers])
+    if is_sequential and is_several:
+        move_between_layers(model)
     return loads
 
 
 def _assign(
-    lists: list[nn.ModuleList], rest: list[_Part], devices: list[str], carried: dict[str, int]
+    lists: list[_Layers], rest: list[_Part], devices: list[str], carried: dict[str, int]
 ) -> tuple[dict[_Part, str], dict[str, int]]:
     """Choose each part's device, and total the bytes that each device will then hold."""
     layers = [_Part(layer, True) for layers in lists for layer in layers]
@@ -75,7 +91,11 @@ def _assign(
 
 
 def _is_spread(module: nn.Module) -> bool:
-    return isinstance(module, nn.ModuleList) and not getattr(module, "model_parallel_exempt", False)
+    return isinstance(module, nn.ModuleList) and not _is_exempt(module)
+
+
+def _is_exempt(module: nn.Module) -> bool:
+    return bool(getattr(module, "model_parallel_exempt", False))
 
 
 def _outside_lists(module: nn.Module, lists: list[Any]) -> Iterator[_Part]:
@@ -127,7 +147,7 @@ def _move(module: nn.Module, recurse: bool, device: str | torch.device) -> None:
         move_own_tensors(module, device)
 
 
-def _tag(layers: nn.ModuleList, devices: list[str]) -> None:
+def _tag(layers: _Layers, devices: list[str]) -> None:
     vars(layers)["is_model_parallel"] = True
     for layer, device in zip(layers, devices, strict=True):
         vars(layer)["_mp_gpu"] = device
