@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from pipehelper._files import replacing
 from pipehelper.batch import map_tensors
 from pipehelper.placement.devices import accelerators
+from pipehelper.runtime.engine import open_engine_of
 
 _HEADER = "pipehelper"
 _VERSION = 1
@@ -51,6 +52,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
         "version": _VERSION,
         "objects": {name: _signature(item) for name, item in stateful.items()},
         "generators": _generator_states(),
+        "corrections": {name: dict(found) for name, found in _corrections(objects).items()},
     }
     target.parent.mkdir(parents=True, exist_ok=True)
     with replacing(target) as partial:
@@ -110,6 +112,9 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
                 raise
         undo.pop_all()
     _restore_generators(header["generators"])
+    for name, found in _corrections(objects).items():
+        found.clear()
+        found.update(header.get("corrections", {}).get(name, {}))
     return {name: value for name, value in contents.items() if name not in saved}
 
 
@@ -119,6 +124,12 @@ def _refuse_pipelines(objects: dict[str, Any]) -> None:
             raise TypeError(
                 f"{name} is a {type(item).__name__}, which has no state of its own. Pass its .model."
             )
+
+
+def _corrections(objects: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """What the pipeline of each model has learnt of its batches. That decides the chunks, and so dropout."""
+    engines = {name: open_engine_of(item) for name, item in objects.items() if isinstance(item, nn.Module)}
+    return {name: engine.facts.workloads.corrections for name, engine in engines.items() if engine}
 
 
 def _has_state(item: Any) -> bool:

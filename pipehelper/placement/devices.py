@@ -83,12 +83,15 @@ def resolve_limits(
         by_device = {_resolve(device): size for device, size in memory.items()}
         memory = [by_device.get(device) for device in devices]
     return tuple(
-        (_free(device) + held.get(device, 0)) / devices.count(device) if size is None else parse_size(size)
+        (free_memory(device) + held.get(device, 0)) / devices.count(device)
+        if size is None
+        else parse_size(size)
         for device, size in zip(devices, _per_worker("memory", memory, len(devices)), strict=True)
     )
 
 
-def _free(device: torch.device) -> float:
+def free_memory(device: torch.device) -> float:
+    """The bytes that this process could still allocate there, infinite where nothing is known."""
     if device.type == "cpu":
         return math.inf
     try:

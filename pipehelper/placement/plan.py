@@ -14,6 +14,8 @@ from pipehelper.placement.memory import Footprint
 from pipehelper.placement.sizes import format_size
 from pipehelper.schedules import Costs
 
+_GUESSED = "Work is a guess from the weights, which is wrong where layers see different numbers of tokens.\n"
+_COUNTED = "Work was counted on the first batch.\n"
 _UNMEASURED = (
     "\nPass example= to count the chunks' activations. Without, that column has only the optimizer's scratch."
 )
@@ -59,6 +61,9 @@ class Plan(Stored):
         optimizer: The optimizer that `memory` counts; "none" for inference.
         measured: Whether an example was measured. If not, `memory` knows nothing of activations.
         dispatched: Whether accelerate had placed the model, which then stays as it is.
+        speeds: The relative speed of each worker.
+        given: Which of "balance" and "chunks" the caller chose.
+        counted: Whether the model was cut again, by the work that its first batch showed.
     """
 
     devices: tuple[torch.device, ...]
@@ -74,6 +79,9 @@ class Plan(Stored):
     optimizer: str
     measured: bool
     dispatched: bool
+    speeds: tuple[float, ...] = ()  # plans that were stored without these fields get the defaults
+    given: frozenset[str] = frozenset()
+    counted: bool = False
 
     @property
     def balance(self) -> tuple[int, ...]:
@@ -105,8 +113,7 @@ class Plan(Stored):
         return ", ".join(filter(None, facts))
 
     def _stage_table(self) -> str:
-        kinds = (self.costs.forward, self.costs.input, self.costs.weight)
-        work = [sum(amounts) for amounts in zip(*kinds, strict=True)]  # type: ignore[arg-type]
+        work = _stage_work(self.costs)
         rows = [
             (
                 str(index),
@@ -130,7 +137,20 @@ class Plan(Stored):
     def _caveats(self) -> list[str]:
         use = "inference" if self.optimizer == "none" else f"training with optimizer={self.optimizer!r}"
         unknown = "" if self.measured else _UNMEASURED
-        return [f"Memory is predicted for {use}.{unknown}"]
+        work = "" if self.measured else _COUNTED if self.counted else _GUESSED
+        return [f"{work}Memory is predicted for {use}.{unknown}"]
+
+
+def loads_of(plan: Plan) -> list[float]:
+    """The work of each worker on one chunk, in the unit of the plan's costs."""
+    loads = [0.0] * len(plan.devices)
+    for stage, work in zip(plan.stages, _stage_work(plan.costs), strict=True):
+        loads[stage.worker] += work
+    return loads
+
+
+def _stage_work(costs: Costs) -> list[float]:
+    return [sum(kinds) for kinds in zip(costs.forward, costs.input, costs.weight, strict=True)]  # type: ignore[arg-type]
 
 
 def counted(count: int, noun: str) -> str:

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from pipehelper.placement.apply.dispatched import is_dispatched, read_placement
 from pipehelper.placement.cost.example import CostEstimator
 from pipehelper.placement.cost.measure import ComputeLoss
+from pipehelper.placement.cost.tokens import TokenCounter
 from pipehelper.placement.devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
 from pipehelper.placement.discover.layers import LayerLists, Recompute, choose_recomputed, find_layers, size
 from pipehelper.placement.discover.parts import Part, edges_between, find_parts, tensors_of
 from pipehelper.placement.memory import OPTIMIZERS, nbytes
 from pipehelper.placement.plan import Plan, Stage, counted
-from pipehelper.placement.solve.chunks import default_chunks
+from pipehelper.placement.solve.chunks import default_chunks, is_far_off
 from pipehelper.placement.solve.problem import Bounds, PartitionProblem
 from pipehelper.placement.solve.refusal import refusal
 from pipehelper.schedules import layout
@@ -93,8 +94,10 @@ def make_plan(
     estimator = CostEstimator(model, parts, example, compute_loss, workers[0])
     optimizers, pieces = [optimizer] if optimizer else list(OPTIMIZERS), 1
     if estimator.measures:
-        busy, mean = workers[: len(_layers(parts))], _layer_parameters(parts)
-        pieces = len(estimator.cut(chunks or (lambda main: default_chunks(main, busy, mean))))
+        busy = workers[: len(_layers(parts))]
+        pieces = (
+            len(estimator.cut(chunks)) if chunks else _usual_chunks(model, parts, estimator, busy, optimizer)
+        )
     if seen := estimator.measurement(pieces, training=optimizer != "none"):
         parts = list(seen.costs)  # the measured order of use replaces the guessed one
         if seen.has_loss and not optimizer:
@@ -112,11 +115,30 @@ def make_plan(
         parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed, most_held
     )
     problem = _first_that_fits(request, optimizers, estimator, may_cut_finer=chunks is None)
+    given = frozenset(name for name, value in (("balance", counts), ("chunks", chunks)) if value)
     chunks = chunks or (problem.chunks if estimator.measures else None)
-    plan = _to_plan(problem, workers, chunks, estimator.measures, dispatched)
+    plan = to_plan(problem, workers, chunks, estimator.measures, dispatched, given)
     if not problem.fits():
         raise refusal(plan, problem, estimator)
     return plan
+
+
+def _usual_chunks(
+    model: nn.Module,
+    parts: Sequence[Part],
+    estimator: CostEstimator,
+    busy: Sequence[torch.device],
+    optimizer: str | None,
+) -> int:
+    """The default for the example, by its measured work where the guess proves far off."""
+    work = TokenCounter(model).count(estimator.tensors()) * _layer_parameters(parts)
+    pieces = len(estimator.cut(lambda _: default_chunks(work, busy)))
+    if seen := estimator.measurement(pieces, training=optimizer != "none"):
+        # A weight costs each token two operations.
+        real = pieces * fmean(cost.forward for part, cost in seen.costs.items() if part.is_layer) / 2
+        if is_far_off(work, real):
+            return len(estimator.cut(lambda _: default_chunks(real, busy)))
+    return pieces
 
 
 def _first_that_fits(
@@ -237,12 +259,13 @@ def _stages(problem: PartitionProblem, devices: Sequence[torch.device]) -> Itera
         )
 
 
-def _to_plan(
+def to_plan(
     problem: PartitionProblem,
     devices: Sequence[torch.device],
     chunks: int | None,
     measured: bool,
     dispatched: bool,
+    given: frozenset[str],
 ) -> Plan:
     in_flight, memory = problem.predict()
     return Plan(
@@ -259,4 +282,6 @@ def _to_plan(
         optimizer=problem.optimizer,
         measured=measured,
         dispatched=dispatched,
+        speeds=tuple(problem.speeds),
+        given=given,
     )

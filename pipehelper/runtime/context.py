@@ -164,6 +164,11 @@ class ChunkContext:
         if usual := [hook for hook in hooks if not hook.only_in_checkpoints]:
             self.hooks = HookChain(usual)
 
+    def add_hook(self, hook: LayerHook) -> None:
+        """One more, innermost, for the rest of a forward pass that has begun."""
+        self._all_hooks = None
+        self.set_hooks([*self._hook_list, hook])
+
     def all_hooks(self) -> HookChain:
         if self._all_hooks is None:
             self._all_hooks = HookChain(self._hook_list)

@@ -13,7 +13,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from pipehelper.placement import Plan
+from pipehelper.placement import Plan, Spread, place, spread_of
+from pipehelper.runtime import balance
 from pipehelper.runtime.executor.threads import ThreadPool
 from pipehelper.runtime.instrument.install import Installation
 from pipehelper.runtime.interrupts import restoring_thread_state
@@ -32,7 +33,10 @@ _engines_lock = threading.Lock()
 
 
 class Engine:
-    """`replica` is this pipeline's rank among its replicas, which draw different numbers from one seed."""
+    """`replica` is this pipeline's rank among its replicas, which draw different numbers from one seed.
+
+    `may_recut` lets the first call end by moving layers to a better cut, where that is safe.
+    """
 
     def __init__(
         self,
@@ -42,6 +46,7 @@ class Engine:
         timeout: float | None,
         replica: int = 0,
         harmless_state: Sequence[str] = (),
+        may_recut: bool = False,
     ) -> None:
         for engine in _engines_of(model):
             engine.close("A newer Pipeline has taken over this one's model. Use the newer one.")
@@ -53,6 +58,8 @@ class Engine:
         self.facts = FactsCache()
         self.scheduler = Scheduler(plan)
         self.warnings = WarnOnce(model)
+        self._may_recut = may_recut
+        self._spreads: weakref.WeakKeyDictionary[nn.Module, Spread] = weakref.WeakKeyDictionary()
         self._closed: str | None = None
         self._lock, self._process = threading.RLock(), os.getpid()
         weakref.finalize(self, self.pool.close)  # this also runs at exit
@@ -72,15 +79,25 @@ class Engine:
         def run() -> T:
             with generators.released(), self._lock, at_home(self.plan.devices):
                 self._check_ready(even_if_closed)
+                may_recut, self._may_recut = self._may_recut and not _stepping.get(), False
                 _stepping.set(_stepping.get() | {id(self)})
                 try:
-                    return function()
+                    result = function()
+                    self._review_balance(result, may_recut)
+                    return result
                 finally:
                     if self._closed:
                         self.pool.close()
 
         # In a context of its own, so that no interrupt can leave `_stepping` set for the caller.
         return contextvars.copy_context().run(restoring_thread_state, run, self.plan.devices)
+
+    def spread(self, module: nn.Module | None = None) -> Spread:
+        """How the model lies on the workers, or one of its modules."""
+        module = self.model if module is None else module
+        if module not in self._spreads:
+            self._spreads[module] = spread_of(self.model, self.plan, module)
+        return self._spreads[module]
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -99,6 +116,39 @@ class Engine:
             self._closed, self.facts = reason, FactsCache()
             self.pool.close()
 
+    def _review_balance(self, result: object, may_recut: bool) -> None:
+        """Once, after the first call whose chunks have overlapped."""
+        workloads, plan = self.facts.workloads, self.plan
+        if workloads.is_reviewed or not workloads.has_overlapped:
+            return
+        workloads.is_reviewed = True
+        if len({stage.worker for stage in plan.stages}) == 1:
+            return
+        found = balance.review(self.model, plan, workloads.work)
+        better = found.better if may_recut and self._is_undisturbed() else None
+        if not (better and balance.may_move(self.model, plan, better, result) and self._move_to(better)):
+            balance.report(plan, found, self.warnings)
+
+    def _is_undisturbed(self) -> bool:
+        """Whether the call has left no graph, and no state on the model, and no other pipeline shares it."""
+        work, own = self.facts.workloads.work, set(self.model.parameters())
+        with _engines_lock:
+            others = [engine for engine in _engines if engine is not self and not engine._closed]
+        is_shared = any(not own.isdisjoint(engine.model.parameters()) for engine in others)
+        return not (work is None or work.training or self.facts.writes_attributes or is_shared)
+
+    def _move_to(self, plan: Plan) -> bool:
+        try:
+            with torch.inference_mode(False):  # or the weights could never be trained or loaded again
+                place(self.model, plan, self.links.carry)
+        except torch.OutOfMemoryError:
+            return False  # `place` has put everything back
+        self.installation.follow(self.model, plan)
+        workloads, self.facts = self.facts.workloads, FactsCache()
+        self.plan, self.facts.workloads = plan, workloads
+        self._spreads.clear()
+        return True
+
     def _check_ready(self, even_if_closed: bool) -> None:
         if self._closed and not even_if_closed:
             raise RuntimeError(self._closed)
@@ -115,6 +165,11 @@ def refuse_takeover_from_inside(model: nn.Module) -> None:
     """A new pipeline closes the model's old one, which cannot be done during that one's step."""
     if any(id(engine) in _stepping.get() for engine in _engines_of(model)):
         raise RuntimeError("A Pipeline cannot be built from inside a step of its model. Build it afterwards.")
+
+
+def open_engine_of(model: nn.Module) -> Engine | None:
+    """That of the pipeline which runs `model`, a part of it or a holder of it."""
+    return next((engine for engine in _engines_of(model) if not engine._closed), None)
 
 
 def _engines_of(model: nn.Module) -> list[Engine]:

@@ -27,6 +27,7 @@ from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.losses import WatchLosses
 from pipehelper.runtime.probe.recorder import ProbeRecorder
+from pipehelper.runtime.probe.workload import WorkMeter
 from pipehelper.runtime.state.looks import LookBetweenTurns
 from pipehelper.runtime.state.snapshot import Snapshot
 from pipehelper.runtime.state.study import Study
@@ -54,6 +55,7 @@ class RunConfig:
         skipped: The modules whose children a `ReplayState` may leave out.
         traces_code: Whether the probe should find out which functions run.
         retains_graph: Whether another backward pass may follow this one.
+        meter: What counts the probe's work, if that is wanted.
     """
 
     step: StepConfig
@@ -72,6 +74,7 @@ class RunConfig:
     skipped: frozenset[int]
     traces_code: bool
     retains_graph: bool
+    meter: WorkMeter | None
 
     @property
     def is_probe(self) -> bool:
@@ -104,6 +107,8 @@ class RunConfig:
             hooks.append(LookBetweenTurns(self.glanced_at, seen))
         if recorder is not None:
             hooks.append(recorder)
+        if self.meter is not None:
+            hooks.append(self.meter)
         if self.watches_functions:
             hooks.append(WatchLosses(counts=self.is_probe or facts.probe.loss.targets_computed))
         hooks.append(OwnCheckpoints(self.skipped))

@@ -31,6 +31,8 @@ from pipehelper.runtime.memory.parameters import ParameterStore
 from pipehelper.runtime.probe.draws import GeneratorWatch, MissedDraws, rng_policy
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.learner import Learner
+from pipehelper.runtime.probe.uncut import note_call
+from pipehelper.runtime.probe.workload import WorkMeter
 from pipehelper.runtime.run_config import RunConfig
 from pipehelper.runtime.state.subject import Subject
 from pipehelper.schedules.schedule import F, Schedule, Turn, W
@@ -49,6 +51,8 @@ class Step:
     def __init__(self, engine: Engine, pieces: Cut, call: Call, kind: Hashable, has_loss: bool) -> None:
         self.engine, self._call, self._has_loss = engine, call, has_loss
         plan, instrumentation = engine.plan, engine.instrumentation
+        self._guess, self._rows = engine.facts.workloads.take_guess(), sum(pieces.rows)
+        note_call(plan, engine.warnings, pieces, self._guess)
         self._any_compiled = engine.installation.refresh()
         self.chunks = [Chunk(i, batch, pieces.rows[i]) for i, batch in enumerate(pieces.chunks)]
         self.thread_state = state = ThreadState(plan.devices)
@@ -92,7 +96,14 @@ class Step:
         """Run `chunk`'s forward pass alone, and learn from it."""
         self._probe = chunk
         self.learner.before_probe()
-        self.learner.giving_up_if_carried(partial(self._run_alone, chunk))
+        workloads, guess = self.engine.facts.workloads, self._guess
+        counts = not workloads.is_reviewed and (self._config.is_cut or workloads.work is None)
+        meter = WorkMeter() if counts or (guess is not None and workloads.is_untested(guess)) else None
+        self.learner.giving_up_if_carried(partial(self._run_alone, chunk, meter))
+        if meter is not None:
+            workloads.work = meter.work(self.thread_state.grad)
+            if guess is not None:
+                workloads.test(guess, meter.layer_work * self._rows / chunk.rows)
         assert chunk.report is not None
         self.learner.after_probe(chunk.report, chunk.observations, chunk.rows)
         if (name := self.engine.instrumentation.moved_layer()) is not None:
@@ -146,6 +157,8 @@ class Step:
             timings, self._timings = self._timings, []
             engine.scheduler.take_timings(self._kind if self._config.is_cut and not serial else None, timings)
         if forward:
+            if self._config.is_cut and not serial:
+                engine.facts.workloads.note_overlap(chunk.observations.visits for chunk in chunks)
             self._conclude(chunks, missed)
 
     @contextmanager
@@ -183,8 +196,8 @@ class Step:
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
             raise
 
-    def _run_alone(self, chunk: Chunk) -> None:
-        run = self._configure(Schedule((0,), 1, ((_PROBE_TURN,),)), slots=1, path=None)
+    def _run_alone(self, chunk: Chunk, meter: WorkMeter | None = None) -> None:
+        run = self._configure(Schedule((0,), 1, ((_PROBE_TURN,),)), slots=1, path=None, meter=meter)
         with self.learner.watching():
             self._execute(run, {_PROBE_TURN: partial(chunk.forward, run, 0, self._call, None)}, ())
 
@@ -218,6 +231,7 @@ class Step:
         path: Sequence[int] | None,
         backward: bool = False,
         retain_graph: bool = False,
+        meter: WorkMeter | None = None,
     ) -> RunConfig:
         plan, grad, facts = self.engine.plan, self.thread_state.grad, self.facts
         executor = Executor(schedule, self.engine.pool, slots, plan.devices)
@@ -242,6 +256,7 @@ class Step:
             skipped=self._skipped(),
             traces_code=self.learner.traces_code,
             retains_graph=retain_graph,
+            meter=meter,
         )
 
     def _skipped(self) -> frozenset[int]:

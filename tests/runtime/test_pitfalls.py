@@ -296,7 +296,7 @@ def test_a_state_with_as_many_layers_as_rows_is_not_joined_quietly(recwarn):
             return self[1](self[0](x))[1]
 
     model, x = Recurrent(nn.Linear(8, 8), nn.GRU(8, 8, 2, batch_first=True)), torch.randn(8, 5, 8)
-    torch.testing.assert_close(Pipeline(model, ["cpu"] * 2, chunks=3)(x), model(x))
+    torch.testing.assert_close(Pipeline(model, ["cpu"] * 2, chunks=3, balance=[1, 1])(x), model(x))
     assert not recwarn
     with pytest.warns(UserWarning, match=r"output has shape \[2, 2, 8\]"):
         Pipeline(model, ["cpu"] * 2, chunks=4)(x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby
 
 from torch import nn
@@ -26,15 +26,21 @@ _SHRINKING = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_POOLS)
 _GROWING = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def estimate(parts: Sequence[Part], training: bool) -> list[Cost]:
-    """One cost for each part. Only their ratios mean anything, and activations stay unknown."""
+def estimate(parts: Sequence[Part], training: bool, counted: Mapping[str, float] | None = None) -> list[Cost]:
+    """One cost for each part. Only their ratios mean anything, and activations stay unknown.
+
+    `counted` has the work of the parts' forward passes, if a real batch has shown it.
+    """
     costs = []
     behind_trainable = False
     for part, positions in zip(parts, _positions(parts), strict=True):
         multiplying = (module for module in _modules(part) if not isinstance(module, LOOK_UPS))
         weights = [weight for module in multiplying for weight in module.parameters(recurse=False)]
-        forward = positions * sum(weight.numel() for weight in weights)
-        learnt = positions * sum(weight.numel() for weight in weights if weight.requires_grad)
+        parameters = sum(weight.numel() for weight in weights)
+        forward = positions * parameters if counted is None else counted.get(part.name, 0)
+        learnt = forward * (
+            sum(weight.numel() for weight in weights if weight.requires_grad) / (parameters or 1)
+        )
         behind_trainable |= any(tensor.requires_grad for tensor in part.tensors)
         costs.append(Cost(forward, forward * behind_trainable, learnt) if training else Cost(forward))
     return costs

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from pipehelper._warn import warn
 from pipehelper.batch import cut
+from pipehelper.batch.rows import sources
 from pipehelper.placement.cost.costs import Cost
 from pipehelper.placement.cost.estimate import estimate
 from pipehelper.placement.cost.measure import ComputeLoss, Measurement, measure
@@ -56,6 +57,10 @@ class CostEstimator:
     def cut(self, chunks: int | Callable[[Tensor], int]) -> list[Any]:
         """The example in at most so many chunks."""
         return cut(self._example, chunks, main_input=getattr(self._model, "main_input_name", None)).chunks
+
+    def tensors(self) -> list[Tensor]:
+        """Those of the example that may have rows."""
+        return [source.value for source in sources(self._example) if isinstance(source.value, Tensor)]
 
     def finer(self, chunks: int) -> list[int]:
         """A few larger numbers of chunks to try, up to one for each row."""

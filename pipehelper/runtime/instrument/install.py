@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,20 +39,29 @@ class Installation:
         devices = [stage.device for stage in plan.stages]
         self.instrumentation = Instrumentation(links, devices, bool(plan.recomputed))
         self._wrapped: list[tuple[weakref.ref[nn.Module], torch.device, Layer | None]] = []
+        self._wrappers: weakref.WeakSet[ModuleWrapper] = weakref.WeakSet()
+        self._fused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._fusing: list[tuple[weakref.ref[nn.Module], int | None]] = []
-        self._homes, self._shared = _homes(model, plan)
 
         remove_forwards(model)
         for module in model.modules():
             self.instrumentation.add(module)
         self._replace_forwards(model, plan)
-        layers = dict(_layers(model, plan))
-        for module, layer in layers.items():
-            self._wrap(module, layer.device, layer)
-        for name, device in _holders(list(layers.values()), devices[0]).items():
-            if (module := model.get_submodule(name)) not in layers:
-                self._wrap(module, device, None)
+        self._note_places(model, plan)
+        for reference, device, layer in self._wrapped:
+            self._wrappers.add(
+                ModuleWrapper(cast(nn.Module, reference()), self.instrumentation, device, layer)
+            )
         self.refresh()
+
+    def follow(self, model: nn.Module, plan: Plan) -> None:
+        """Go by another cut of the same layers. The wrappers stay, since others may have wrapped them."""
+        self.instrumentation.forget_places()
+        self._note_places(model, plan)
+        places = {reference(): (device, layer) for reference, device, layer in self._wrapped}
+        for wrapper in self._wrappers:
+            wrapper.device, wrapper.layer = places[wrapper.module]
+            wrapper.weights_on = device_of(wrapper.module)
 
     def refresh(self) -> bool:
         """Put a wrapper in front again wherever ours was displaced, and say whether any layer is compiled."""
@@ -66,6 +75,7 @@ class Installation:
             is_removed = isinstance(front, Forward | None) and not isinstance(front, ModuleWrapper)
             if is_removed or (layer is not None and _torch.is_compiled(front)):
                 front = ModuleWrapper(module, self.instrumentation, device, layer, slot)
+                self._wrappers.add(front)
             any_compiled |= isinstance(front, ModuleWrapper) and front.compiled
         return any_compiled
 
@@ -88,22 +98,31 @@ class Installation:
             and (parameter := _torch.own_parameters(module).get(key)) is not None
         }
 
-    def _wrap(self, module: nn.Module, device: torch.device, layer: Layer | None) -> None:
-        ModuleWrapper(module, self.instrumentation, device, layer)
-        self.instrumentation.add(module, layer, device_of(module))
-        self._wrapped.append((weakref.ref(module), device, layer))
+    def _note_places(self, model: nn.Module, plan: Plan) -> None:
+        layers = dict(_layers(model, plan))
+        places: dict[nn.Module, tuple[torch.device, Layer | None]] = {
+            module: (layer.device, layer) for module, layer in layers.items()
+        }
+        for name, device in _holders(list(layers.values()), plan.stages[0].device).items():
+            places.setdefault(model.get_submodule(name), (device, None))
+        for module, (_, layer) in places.items():
+            self.instrumentation.add(module, layer, device_of(module))
+        self._wrapped = [(weakref.ref(module), *place) for module, place in places.items()]
+        self._homes, self._shared = _homes(model, plan)
+        owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        self._fusing = []
+        for worker, module in _modules(model, plan):
+            if module in self._fused:
+                is_tied = owners[_torch.own_parameters(module).get("weight")] > 1  # type: ignore[index]
+                self._fusing.append((weakref.ref(module), None if is_tied else worker))
 
     def _replace_forwards(self, model: nn.Module, plan: Plan) -> None:
-        owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-        for stage in plan.stages:
-            for name in (*stage.layers, *stage.others):
-                for module in model.get_submodule(name).modules():
-                    if isinstance(module, _torch.BatchNorm) and "forward" not in vars(module):
-                        BatchNormForward(module)
-                    elif (fusing_forward := _fusing_forward(module)) is not None:
-                        fusing_forward(module)
-                        tied = owners[_torch.own_parameters(module).get("weight")] > 1  # type: ignore[index]
-                        self._fusing.append((weakref.ref(module), None if tied else stage.worker))
+        for _, module in _modules(model, plan):
+            if isinstance(module, _torch.BatchNorm) and "forward" not in vars(module):
+                BatchNormForward(module)
+            elif (fusing_forward := _fusing_forward(module)) is not None:
+                fusing_forward(module)
+                self._fused.add(module)
 
 
 def open_links(plan: Plan) -> Links:
@@ -139,17 +158,22 @@ def _layers(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Layer]]:
         yield module, Layer(name, device, distinct, opens.get(name), name in plan.recomputed, uncast)
 
 
+def _modules(model: nn.Module, plan: Plan) -> Iterator[tuple[int, nn.Module]]:
+    """All that the stages hold, each with its worker. One that several hold comes several times."""
+    for stage in plan.stages:
+        for name in (*stage.layers, *stage.others):
+            yield from ((stage.worker, module) for module in model.get_submodule(name).modules())
+
+
 def _homes(model: nn.Module, plan: Plan) -> tuple[list[_Home], list[_Home]]:
     """Those of all parameters, and those of the parameters that several workers hold."""
     homes: dict[Tensor, _Home] = {}
     shared: dict[Tensor, _Home] = {}
-    for stage in plan.stages:
-        for name in (*stage.layers, *stage.others):
-            for module in model.get_submodule(name).modules():
-                for key, parameter in module.named_parameters(recurse=False):
-                    home = homes.setdefault(parameter, _Home(weakref.ref(module), key, stage.worker))
-                    if home.worker != stage.worker:
-                        shared[parameter] = home
+    for worker, module in _modules(model, plan):
+        for key, parameter in module.named_parameters(recurse=False):
+            home = homes.setdefault(parameter, _Home(weakref.ref(module), key, worker))
+            if home.worker != worker:
+                shared[parameter] = home
     return list(homes.values()), list(shared.values())
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipehelper.runtime.probe.facts import ModelFacts
+from pipehelper.runtime.probe.workload import Workloads
 from pipehelper.runtime.state.snapshot import Change, Snapshot
 
 _MOST_KINDS = 16
@@ -41,6 +42,7 @@ class FactsCache:
         suspects: The names of the attributes that some kind of call keeps changing.
         distrusted: The kinds of call whose state first appeared while their chunks overlapped.
         carrying: The kinds of call that pass their rows on to the next call, and so must not be cut.
+        workloads: How much work the calls have turned out to be.
     """
 
     def __init__(self) -> None:
@@ -52,6 +54,7 @@ class FactsCache:
         self.suspects: set[str] = set()
         self.distrusted: set[Hashable] = set()
         self.carrying: set[Hashable] = set()
+        self.workloads = Workloads()
 
     def recall(self, kind: Hashable) -> Known | Miss:
         with self._lock:

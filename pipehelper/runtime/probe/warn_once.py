@@ -13,6 +13,8 @@ from pipehelper.placement import Plan
 from pipehelper.runtime.layers.batch_norm import mixes_rows
 from pipehelper.runtime.probe.recorder import ProbeReport
 
+UNEVEN = "uneven"  # the topic of warnings about the balance
+
 _EXPERT_CAPACITY = frozenset({"expert_capacity", "capacity_factor"})  # as routers that drop tokens call it
 _LATE = " It first did so in this step, while chunks overlapped: this step may be wrong."
 
@@ -21,6 +23,8 @@ class WarnOnce:
     def __init__(self, model: nn.Module) -> None:
         self._given: set[Hashable] = set()
         self.fallbacks: list[str] = []
+        self.has_explained_lost_overlap = False  # by a fallback that makes chunks go uncut or one at a time
+        self.uncut_calls = 0  # in a row
         self._norms = weakref.WeakValueDictionary(
             (name, m) for name, m in model.named_modules() if isinstance(m, _torch.BatchNorm)
         )
@@ -41,6 +45,7 @@ class WarnOnce:
         """Like `once`, for a call that has to do without some overlap. The pipeline keeps these."""
         if topic not in self._given:
             self.fallbacks.append(message)
+            self.has_explained_lost_overlap |= topic != UNEVEN
         self.once(topic, message)
 
     def batch_norm(self) -> None:
