@@ -144,6 +144,7 @@ def hasty_switches():
 def run_cases(seeds, accelerators):
     with hasty_switches(), warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "The last . calls each ran as one chunk")  # some cases have one row
         for seed in seeds:
             try:
                 run_case(seed, accelerators)

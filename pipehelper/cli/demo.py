@@ -113,7 +113,7 @@ def _demonstrate(
 
         screen.section(f"What it writes after {counted(steps, 'step')}")
         prompt = corpus.tokens[:3]
-        written = sample(pipe, prompt, SAMPLE_TOKENS, context=size.length)
+        written = sample(model, prompt, SAMPLE_TOKENS, context=size.length)
         screen.sample(corpus.decode(prompt.tolist()).lstrip(), corpus.decode(written))
     return 0
 

@@ -33,18 +33,15 @@ class Review(NamedTuple):
 
 
 def review(model: nn.Module, plan: Plan, work: Work | None) -> Review:
-    """Without `work`, or where an example was measured, the plan's own costs are the best that is known."""
-    if work is None or plan.measured:
+    """Where `work` is unknown or slight, or an example was measured, the plan's own costs serve."""
+    if work is None or plan.measured or sum(work.forward.values()) < _LEAST_WORK:
         return Review(loads_of(plan))
     loads, best = recut(model, plan, work)
     # Another batch may use the rest, as one with images uses a vision tower, so no cut follows from this one.
     if unused := tuple(name for stage in plan.stages for name in stage.layers if name not in work.forward):
         return Review(loads, unused=unused)
     pays = best is not None and max(loads_of(best)) < (1 - _LEAST_GAIN) * max(loads)
-    matters = sum(work.forward.values()) >= _LEAST_WORK or (
-        _is_lopsided(loads) and "balance" not in plan.given
-    )
-    return Review(loads, best if pays and matters else None)
+    return Review(loads, best if pays else None)
 
 
 def report(plan: Plan, found: Review, warnings: WarnOnce) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.runtime.config import Layer, StepConfig
@@ -81,6 +81,9 @@ class LayerHook:
     def after_function(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         """A torch function has run while `AutoDeviceMode` was on."""
 
+    def before_own_linear(self, x: Tensor, weight: Tensor) -> None:
+        """A linear layer is about to take a shortcut of ours, which no function mode sees."""
+
     def after_module(self, output: Any) -> None:
         """A module that holds layers, such as the model itself, has returned `output`."""
 
@@ -102,6 +105,7 @@ class HookChain:
         self.before_layer: list[Callable[[LayerCall], None]] = []
         self.before_function: list[Callable[[Any, Any, Any], None]] = []
         self.after_function: list[Callable[[Any, Any, Any, Any], None]] = []
+        self.before_own_linear: list[Callable[[Tensor, Tensor], None]] = []
         self.after_module: list[Callable[[Any], None]] = []
         self.after_forward: list[Callable[[], None]] = []
         self.before_backward: list[Callable[[], None]] = []

@@ -64,6 +64,7 @@ def trial(model, batch, devices, compute_loss=own_loss, **options):
 
     # pipehelper's warnings point at its caller.
     said = [str(warning.message) for warning in caught if warning.filename == __file__]
+    said = [text for text in said if not text.startswith("Worker ")]  # the balance excuses no difference
     if faults:
         verdict = Verdict.WARNED if any("whole batch" in words for words in said) else Verdict.WRONG
     else:

@@ -64,6 +64,20 @@ def test_a_first_checked_call_without_gradients_cuts_again(devices, x, mode):
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.parametrize("options", [{"schedule": "zb-v"}, {"schedule": "interleaved"}, {"recompute": 2}])
+def test_a_tied_model_that_was_cut_again_trains(accelerators, x, options):
+    model = Funnel()
+    model.layers[7].weight = model.layers[3].weight
+    model.layers.extend(nn.Linear(WIDTH, WIDTH) for _ in range(8))
+    reference, pipe = copy.deepcopy(model), Pipeline(model, accelerators[:2], chunks=2, check=True, **options)
+    with torch.no_grad():
+        pipe(x)
+    assert pipe.plan.counted
+    pipe.forward_backward(x, loss)
+    loss(reference, x).backward()
+    assert_same_gradients(model, reference)
+
+
 @pytest.mark.parametrize("check", [False, True])
 def test_a_model_that_trains_stays_and_is_told_the_balance_once(accelerators, x, check):
     pipe = Pipeline(Funnel(), accelerators[:2], chunks=2, check=check)
@@ -72,6 +86,13 @@ def test_a_model_that_trains_stays_and_is_told_the_balance_once(accelerators, x,
     pipe.forward_backward(x, loss)
     assert pipe.plan.balance == GUESSED and len(pipe.fallbacks) == 1
     Pipeline(Funnel(), accelerators[:2], chunks=2, balance=BEST).forward_backward(x, loss)
+
+
+@pytest.mark.parametrize(("schedule", "casts"), [("zb-h1", False), ("1f1b", True)])
+def test_linear_layers_that_take_a_shortcut_are_counted(x, schedule, casts):
+    pipe = Pipeline(Funnel(), ["cpu"] * 2, chunks=2, schedule=schedule)
+    with torch.autocast("cpu", enabled=casts), pytest.warns(UserWarning, match="89% of the work"):
+        pipe.forward_backward(x, loss)
 
 
 OBSTACLES = {
@@ -101,10 +122,16 @@ def test_a_cut_that_does_not_fit_is_neither_made_nor_advised(x):
     assert pipe.plan.balance == GUESSED
 
 
-def test_a_call_that_uses_one_stage_is_named():
-    pipe = Pipeline(mlp(4), ["cpu"] * 2, chunks=2)
+def test_a_call_that_uses_one_stage_is_named(x):
+    pipe = Pipeline(mlp(4, 2 * WIDTH), ["cpu"] * 2, chunks=2)
     with pytest.warns(UserWarning, match="100% of the work.*does not use 2"):
-        pipe.forward_backward(torch.randn(4, 8), lambda model, x: model[1](model[0](x)).mean())
+        pipe.forward_backward(x.repeat(1, 1, 2), lambda model, x: model[1](model[0](x)).mean())
+
+
+def test_a_layer_with_nearly_all_the_weights_is_named():
+    pipe = Pipeline(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1)), ["cpu"] * 2, chunks=2)
+    with pytest.warns(UserWarning, match="98% of the work.*layers="):
+        pipe(torch.randn(4, 64))
 
 
 def test_work_that_cannot_be_counted_is_not_judged(x):

@@ -143,6 +143,7 @@ def _no_warnings():
     """They are recorded and not raised, since the code under test might catch an exception."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "Worker . .* of the work|The last . calls each ran as one chunk")
         if torch.__version__ < "2.13":  # it takes the streams of two devices for a mismatch
             warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")
         yield

@@ -37,6 +37,7 @@ def test_under_gpipe_they_are_not(virtual, accelerators):
     assert many[1] > 3 * few[1]
 
 
+@pytest.mark.filterwarnings("ignore:The last . calls each ran as one chunk")
 def test_a_long_run_of_changing_shapes_stays_flat(virtual, accelerators):
     """`python -m benchmarks.long_run` does the same for 10,000 steps."""
     pipe = Pipeline(support.LanguageModel(2, dropout=0.1), accelerators[:2], chunks=3)

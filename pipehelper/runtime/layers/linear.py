@@ -86,6 +86,8 @@ class LinearForward(Forward):
                 config.takes_turns and context.in_checkpoint()
             )
             if ((cast and is_plain) or fused) and stays and _is_dense(x):
+                for before_own_linear in context.hooks.before_own_linear:
+                    before_own_linear(x, weight)
                 if cast:
                     dtype = torch.get_autocast_dtype(device.type)
                     x = x.to(dtype)

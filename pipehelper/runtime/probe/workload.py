@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from pipehelper import _torch
 from pipehelper.batch import tensors
@@ -58,6 +61,10 @@ class WorkMeter(LayerHook):
         if not _torch.in_backward():
             name = getattr(function, "__name__", "")
             self._counted[self._part] += multiplications(name, args, operands_of(args, kwargs), result)
+
+    def before_own_linear(self, x: Tensor, weight: Tensor) -> None:
+        if not _torch.in_backward():
+            self._counted[self._part] += math.prod(x.shape[:-1]) * weight.numel()
 
     @property
     def layer_work(self) -> float:
