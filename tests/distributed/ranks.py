@@ -117,6 +117,8 @@ def _serve(rank, store, seconds, pipe):
                 torch.manual_seed(0)
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", category=UserWarning)
+                    # A replica's share of a small batch is often one row.
+                    warnings.filterwarnings("ignore", "The last . calls each ran as one chunk")
                     body(groups.get(size, dist.group.WORLD), **arguments)
             except BaseException:
                 pipe.send(traceback.format_exc())
