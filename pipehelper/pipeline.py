@@ -141,8 +141,8 @@ class Pipeline:
             remove_dispatch_hooks(model)
         self._replicas = None if startup.channel is None else Replicas(model, plan, startup.channel)
         rank = 0 if self._replicas is None else self._replicas.rank
-        self._engine = Engine(model, plan, links, timeout, rank, harmless)
-        self._checks, self._checked_calls = check, CheckedCalls(self._engine, chunk_count(self._engine))
+        self._engine = Engine(model, plan, links, timeout, rank, harmless, check and self._replicas is None)
+        self._checks, self._checked_calls = check, CheckedCalls(self._engine)
         self._checked_steps = CheckedSteps(self._checked_calls)
         wrappers.guard(self, model)
 
@@ -313,9 +313,8 @@ class Pipeline:
 
     def _cut(self, batch: Any, call: bool = False, most: MostChunks | None = None) -> Cut:
         main_input, on_doubt = getattr(self.model, "main_input_name", None), self._engine.warnings.once
-        return cut(
-            batch, most or chunk_count(self._engine), main_input=main_input, call=call, on_doubt=on_doubt
-        )
+        most = most or chunk_count(self._engine, batch)
+        return cut(batch, most, main_input=main_input, call=call, on_doubt=on_doubt)
 
 
 def _names_of_state(given: str | Iterable[str]) -> tuple[str, ...]:

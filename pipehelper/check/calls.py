@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from pipehelper.calls import inference, whole
+from pipehelper.calls.chunk_count import as_one_chunk, chunk_count
 from pipehelper.check.checker import Checker, Decision
 from pipehelper.check.joins import RuleJoiner
 from pipehelper.check.layouts import Batch, MostChunks
@@ -22,9 +23,9 @@ _NOT_CUT: Any = object()
 
 
 class CheckedCalls:
-    """`most` is for `cut`."""
+    """`most` is for `cut`, in place of the pipeline's own number of chunks."""
 
-    def __init__(self, engine: Engine, most: MostChunks) -> None:
+    def __init__(self, engine: Engine, most: MostChunks | None = None) -> None:
         self.engine, self.checker, self._most = engine, Checker(engine), most
         self._spread = _spread_modules(engine)
 
@@ -52,7 +53,7 @@ class CheckedCalls:
 
     def batch(self, value: Any, module: nn.Module, is_call: bool) -> Batch:
         # A sample may be too small to be worth cutting, but it stands for a batch that is.
-        most = 2 if self.checker.is_checking else self._most
+        most = 2 if self.checker.is_checking else self._most or chunk_count(self.engine, value, module)
         return Batch(value, most, getattr(module, "main_input_name", None), is_call)
 
     def _run(self, engine: Engine, call: Call, names: dict[str, None]) -> Any:
@@ -65,7 +66,8 @@ class CheckedCalls:
             cut_call = self.inner_calls(engine, names) if decision.verdict.way is Way.INNER else None
             # The code around an inner call may rely on what the call does to its arguments.
             batch = call.batch.value if call.is_inner else call.batch.whole().chunks[0]
-            return whole.run(engine, call, batch, cut_call, moves_batch=not call.is_inner, within=call.module)
+            run = call if cut_call else as_one_chunk(engine, call, call.batch.whole())
+            return whole.run(engine, run, batch, cut_call, moves_batch=not call.is_inner, within=call.module)
 
     def _in_chunks(self, engine: Engine, call: Call, decision: Decision) -> Any:
         verdict = decision.verdict

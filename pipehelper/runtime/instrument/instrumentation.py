@@ -51,6 +51,10 @@ class Instrumentation(Stored):
             self._weights_on[weakref.ref(module)] = weights_on
             self._one_on_each_device[weights_on] = weakref.ref(module)
 
+    def forget_places(self) -> None:
+        """The layers have been moved on purpose, and are about to be added again."""
+        self._one_on_each_device, self.direct_facts = {}, FactsCache()
+
     def note_direct_draw(self) -> None:
         self.draws_directly = True
 
