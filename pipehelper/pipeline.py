@@ -308,8 +308,8 @@ class Pipeline:
         harmless_state: Sequence[str],
     ) -> None:
         self._replicas, rank = replicas, 0 if replicas is None else replicas.rank
-        self._engine = Engine(model, plan, links, timeout, rank, harmless_state)
-        self._checks, self._checked_calls = check, CheckedCalls(self._engine, chunk_count(self._engine))
+        self._engine = Engine(model, plan, links, timeout, rank, harmless_state, check and replicas is None)
+        self._checks, self._checked_calls = check, CheckedCalls(self._engine)
         self._checked_steps = CheckedSteps(self._checked_calls)
         wrappers.guard(self, model)
         _pipelines[id(self)] = self
@@ -393,7 +393,7 @@ class Pipeline:
 
     def _cut(self, batch: Any, call: bool = False, most: MostChunks | None = None) -> Cut:
         main_input, on_doubt = getattr(self.model, "main_input_name", None), self._engine.warnings.once
-        most = most or chunk_count(self._engine)
+        most = most or chunk_count(self._engine, batch)
         return cut(batch, most, main_input=main_input, call=call, model=self.model, on_doubt=on_doubt)
 
 

@@ -53,6 +53,7 @@ def _run(engine: Engine, passes: Sequence[Pass], factors: Sequence[Tensor]) -> l
         parts = [slice(*bounds) for bounds in pairwise([*starts, len(passes)])]
         return [output for part in parts for output in _run(engine, passes[part], factors[part])]
 
+    engine.facts.workloads.take_guess()  # it was about cutting one batch, which this step cannot test
     pieces = _as_chunks(engine, passes)
     kind = "loop", kind_of_call(passes[0].function, pieces)
     try:
