@@ -197,6 +197,17 @@ def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+def allow_compilations_for(devices: int) -> None:
+    """Give each device as many variants of a function as Dynamo allows in all.
+
+    Newer releases keep the limits in context variables, which chunks inherit from their caller.
+    """
+    from torch._dynamo import config
+
+    for name, usual in {"recompile_limit": 8, "accumulated_recompile_limit": 256}.items():
+        setattr(config, name, max(getattr(config, name), usual * devices))
+
+
 def is_compiled_module(module: object) -> bool:
     """Whether this came from `torch.compile(module)` or `module.compile()`."""
     return "_orig_mod" in getattr(module, "_modules", ()) or getattr(module, COMPILED_CALL, None) is not None
@@ -398,6 +409,12 @@ def may_replay(checkpoint: object) -> bool:
         return True
     code = getattr(inspect.unwrap(function.backward), "__code__", None)
     return code is None or not _NAMES_OF_A_REPLAY.isdisjoint(code.co_names)
+
+
+def in_function_that_restores_generators() -> bool:
+    """Whether this runs inside an autograd function that is a checkpoint, and was not told to leave them."""
+    functions = (each for each in checkpoints().open if isinstance(each, FunctionCtx))
+    return any(may_replay(each) and getattr(each, "preserve_rng_state", True) for each in functions)
 
 
 _NAMES_OF_A_REPLAY = frozenset({"enable_grad", "set_grad_enabled", "fork_rng", "set_rng_state", "backward"})

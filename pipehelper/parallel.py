@@ -16,7 +16,6 @@ from pipehelper.calls import whole
 from pipehelper.pipeline import Pipeline
 from pipehelper.placement.apply.device_map import declare_device_map
 from pipehelper.runtime.instrument.methods import Generate, KeepPlacement
-from pipehelper.runtime.instrument.wrappers import ModuleWrapper, lacks_wrapper
 from pipehelper.runtime.state.optimizers import keep_state_with_parameters
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -84,10 +83,8 @@ class _Router(Stored):
         model, instrumentation = self._open.model, self._open._engine.instrumentation
         instrumentation.router = self
         keep_state_with_parameters(model)
-        for module, device in self._open._engine.installation.holders():
-            # A library may have put a forward of its own in front, as TRL does with its fused head.
-            if not isinstance(vars(module).get("forward"), ModuleWrapper):
-                ModuleWrapper(module, instrumentation, device, None)
+        self._open._engine.installation.refresh()
+        for module in self._open._engine.installation.holders():
             if not isinstance(vars(module).get(KeepPlacement.method), KeepPlacement):
                 KeepPlacement(module, instrumentation, self if module is model else None)
             if _generates(module):
@@ -109,11 +106,6 @@ class _Router(Stored):
             return plainly()
         with whole.stepping_out():
             return self.pipeline._call_of_module(module, forward, args, kwargs, self._check, plainly)
-
-    def mend(self) -> None:
-        model = self._model()
-        if self._pipeline is not None and self.is_open and model is not None and lacks_wrapper(model):
-            self._pipeline._engine.installation.refresh()
 
     def generate(self, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self._may_route():

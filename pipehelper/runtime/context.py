@@ -167,7 +167,6 @@ class ChunkContext:
         self._last_layer: str | None = None
         self._calls: dict[Layer, int] = {}
         self._outside_checkpoints: object = None
-        self._in_known_checkpoint = False
         self._hook_list: Sequence[LayerHook] = ()
         self._all_hooks: HookChain | None = None
         self.hooks = _NO_HOOKS
@@ -230,6 +229,8 @@ class ChunkContext:
         if self._host is not None and call.stage is not None:
             self._host.chunk.reach(replace(call, stage=self._host.stages[call.stage]), transfers)
         if self.cursor is None:
+            if call.device.index is not None and not call.is_replay:
+                torch.accelerator.set_device_index(call.device.index)  # as a turn does, for Triton
             return
         if call.stage is not None:
             self.cursor.reach(call.stage, transfers)
@@ -262,7 +263,9 @@ class ChunkContext:
             return False
         if not _torch.in_backward():
             # PyTorch's checkpoints are noted as they begin. Those of other libraries are autograd functions.
-            self.note_checkpoint(restores_generators=scope[0] and not self._in_known_checkpoint)
+            self.note_checkpoint(
+                restores_generators=scope[0] and _torch.in_function_that_restores_generators()
+            )
             self.observations.reentrant |= scope[0]
         return True
 
@@ -270,16 +273,6 @@ class ChunkContext:
         if not _torch.in_backward():
             self.observations.checkpoints = True
             self.observations.restores_generators |= restores_generators
-
-    @contextmanager
-    def in_known_checkpoint(self) -> Iterator[None]:
-        """The autograd function that is running is a checkpoint which leaves the generators alone."""
-        outer, self._in_known_checkpoint = self._in_known_checkpoint, True
-        self.observations.reentrant = True
-        try:
-            yield
-        finally:
-            self._in_known_checkpoint = outer
 
     @contextmanager
     def not_in_checkpoint(self) -> Iterator[None]:

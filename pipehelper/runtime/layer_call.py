@@ -41,10 +41,16 @@ def call_layer(
     call = LayerCall(context, layer, module, forward, compiled, args, kwargs, stage, device, is_replay)
     hooks = context.all_hooks() if is_replay or context.notice_checkpoint() else context.hooks
 
-    if layer.is_outer:  # an outer module gets its arguments as they are, so the device mode stays on for it
+    if layer.is_outer:  # it mostly gets its arguments as they are, so the device mode stays on for it
         with auto_device(False):
-            _enter(call, hooks, moves=False)
-        return hooks.run_layer(call)
+            # One that begins a stage, as a final norm may, could hand its input straight to a kernel.
+            if (pending := _enter(call, hooks, context.config.moves and stage is not None)) is not None:
+                call.args, call.kwargs = pending.receive()
+        output = hooks.run_layer(call)
+        if pending is not None:
+            with auto_device(False):
+                pending.write_back()
+        return output
     if not _torch.function_mode_depth():
         return _run(call, hooks)
     with auto_device(False):

@@ -118,3 +118,16 @@ def test_compiling_a_placed_model_works_and_says_the_same(accelerators, backend)
     Pipeline(model, accelerators[:2])
     with pytest.warns(UserWarning, match=r"layer\.compile\(\)"):
         torch.testing.assert_close(torch.compile(model, backend=backend)(ids), expected)
+
+
+@pytest.mark.parametrize("how", [in_place, wrapped, forward_only])
+def test_many_layers_compile_once_for_each_device_and_shape(virtual, backend, how):
+    model, devices = support.mlp(16), [torch.device("vdev", index) for index in range(8)]
+    for index in range(16):
+        how(model, index, backend=backend, dynamic=False)
+    pipe = Pipeline(model, devices, chunks=2, balance=[2] * 8)
+    with torch.no_grad():
+        for rows in (4, 6, 4):
+            pipe(support.pairs(rows)[0])
+    assert backend.graphs == 8 * 2
+    assert len(backend.calls) == 3 * 2 * 16

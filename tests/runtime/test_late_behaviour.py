@@ -211,20 +211,27 @@ def test_a_recomputed_layer_that_rewinds_the_generator_itself():
     assert_each_mask_is_drawn_twice(["cpu", "cpu"], "recompute", twice_the_same_mask)
 
 
-def test_a_late_draw_that_cannot_be_intercepted_is_reported(accelerators):
-    def fused_kernel(_, h):
-        """As one of CUDA's does, it takes its numbers from the device's generator, past the dispatcher."""
-        module, generator = torch.get_device_module(h.device), torch.Generator(h.device)
-        generator.set_state(module.get_rng_state(h.device))
-        noise = torch.empty_like(h).uniform_(generator=generator)
-        module.set_rng_state(generator.get_state(), h.device)
-        return h * noise
+def fused_kernel(like):
+    """As one of CUDA's does, it takes its numbers from the device's generator, past the dispatcher."""
+    module, generator = torch.get_device_module(like.device), torch.Generator(like.device)
+    generator.set_state(module.get_rng_state(like.device))
+    noise = torch.empty_like(like).uniform_(generator=generator)
+    module.set_rng_state(generator.get_state(), like.device)
+    return noise
 
-    model = Stack([Branching(fused_kernel) for _ in range(2)], partial(in_order, wrap=OWN))
+
+def test_a_late_draw_that_cannot_be_intercepted_is_reported(accelerators):
+    layers = [Branching(lambda _, h: h * fused_kernel(h)) for _ in range(2)]
+    model = Stack(layers, lambda model, x: OWN(lambda x: in_order(model, x), x))
     pipe = pipeline(model, accelerators[:2])
     pipe.forward_backward(torch.rand(2, 8, WIDTH).unbind(), squared_error)
     with pytest.warns(UserWarning, match="drew random numbers in a new place"):
         pipe.forward_backward(late_batch(), squared_error)
+
+
+@pytest.mark.parametrize("how", REPLAYS)
+def test_such_a_draw_is_replayed_where_each_layer_has_its_own_checkpoint(accelerators, how):
+    assert_each_mask_is_drawn_twice(accelerators[:2], how, fused_kernel)
 
 
 @pytest.mark.parametrize("phase", ["forward", "recompute"])

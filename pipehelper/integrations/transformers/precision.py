@@ -17,12 +17,14 @@ class MixedPrecision:
 
     def __init__(self, pipeline: Pipeline, accelerator: Any) -> None:
         self._model, self._kinds = pipeline.model, {device.type for device in pipeline.plan.devices}
+        self._installation = pipeline._engine.installation
         dtypes = {"fp16": torch.float16, "bf16": torch.bfloat16}
         self._dtype = dtypes.get(accelerator.mixed_precision) if accelerator.native_amp else None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """In this block, the model's calls have mixed precision."""
+        self._installation.refresh()  # the trainer may have given the model another forward, such as Liger's
         if self._dtype is None or self._model.forward is self:
             yield
             return

@@ -107,7 +107,8 @@ def run_directly(
     device = device or instrumentation.stage_devices[0]
 
     def run() -> T:
-        with generators.released():
+        current = torch.accelerator.current_device_index() if instrumentation.moves and not host else None
+        with generators.released(), torch.accelerator.device_index(current):
             return _run(instrumentation, module, function, device, chunk if seeded else None, recompute, host)
 
     return restoring_thread_state(run, instrumentation.stage_devices)

@@ -16,7 +16,7 @@ from pipehelper.placement import Plan
 from pipehelper.placement.discover.layers import companions
 from pipehelper.runtime.config import Layer
 from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
-from pipehelper.runtime.instrument.wrappers import ModuleWrapper, lacks_wrapper
+from pipehelper.runtime.instrument.wrappers import rewrap, wrap
 from pipehelper.runtime.layers.batch_norm import BatchNormForward
 from pipehelper.runtime.layers.embedding import EmbeddingForward, is_plain_embedding
 from pipehelper.runtime.layers.forward import Forward, remove_forwards
@@ -38,8 +38,6 @@ class Installation:
     def __init__(self, model: nn.Module, plan: Plan, links: Links) -> None:
         devices = [stage.device for stage in plan.stages]
         self.instrumentation = Instrumentation(links, devices, bool(plan.recomputed))
-        self._wrapped: list[tuple[weakref.ref[nn.Module], torch.device, Layer | None]] = []
-        self._wrappers: weakref.WeakSet[ModuleWrapper] = weakref.WeakSet()
         self._fused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._fusing: list[tuple[weakref.ref[nn.Module], int | None]] = []
 
@@ -48,40 +46,31 @@ class Installation:
             self.instrumentation.add(module)
         self._replace_forwards(model, plan)
         self._note_places(model, plan)
-        for reference, device, layer in self._wrapped:
-            self._wrappers.add(
-                ModuleWrapper(cast(nn.Module, reference()), self.instrumentation, device, layer)
-            )
+        for reference, device in self.instrumentation.wrapped.items():
+            wrap(cast(nn.Module, reference()), self.instrumentation, device)
         self.refresh()
 
     def follow(self, model: nn.Module, plan: Plan) -> None:
         """Go by another cut of the same layers. The wrappers stay, since others may have wrapped them."""
         self.instrumentation.forget_places()
         self._note_places(model, plan)
-        places = {reference(): (device, layer) for reference, device, layer in self._wrapped}
-        for wrapper in self._wrappers:
-            wrapper.device, wrapper.layer = places[wrapper.module]
-            wrapper.weights_on = device_of(wrapper.module)
+        for wrapper in self.instrumentation.wrappers:
+            if (module := wrapper.module) is not None:
+                wrapper.device = self.instrumentation.wrapped[weakref.ref(module)]
+                wrapper.layer, wrapper.weights_on = (
+                    self.instrumentation.modules[weakref.ref(module)],
+                    device_of(module),
+                )
 
     def refresh(self) -> bool:
-        """Put a wrapper in front again wherever ours was displaced, and say whether any layer is compiled."""
-        any_compiled = False
-        for reference, device, layer in self._wrapped:
-            if (module := reference()) is None:
-                continue
-            slot = _torch.COMPILED_CALL if vars(module).get(_torch.COMPILED_CALL) else "forward"
-            front = vars(module).get(slot)
-            # A library or a pipeline that shares this module may have removed it, or compiling hidden it.
-            if lacks_wrapper(module, slot) or (layer is not None and _torch.is_compiled(front)):
-                front = ModuleWrapper(module, self.instrumentation, device, layer, slot)
-                self._wrappers.add(front)
-            any_compiled |= isinstance(front, ModuleWrapper) and front.compiled
-        return any_compiled
+        """Wrap again what has lost its wrapper, and say whether any layer is compiled."""
+        return rewrap(self.instrumentation)
 
-    def holders(self) -> list[tuple[nn.Module, torch.device]]:
-        """The model and the modules between it and its layers, each with its first device."""
-        found = ((reference(), device) for reference, device, layer in self._wrapped if layer is None)
-        return [(module, device) for module, device in found if module is not None]
+    def holders(self) -> list[nn.Module]:
+        """The model and the modules between it and its layers."""
+        modules = self.instrumentation.modules
+        found = (reference() for reference in self.instrumentation.wrapped if modules[reference] is None)
+        return [module for module in found if module is not None]
 
     def fusable_weights(self) -> dict[Tensor, int | None]:
         """The weights whose gradients can be added in place, each with its worker, or None if it is tied."""
@@ -109,9 +98,9 @@ class Installation:
         }
         for name, device in _holders(list(layers.values()), plan.stages[0].device).items():
             places.setdefault(model.get_submodule(name), (device, None))
-        for module, (_, layer) in places.items():
+        for module, (device, layer) in places.items():
             self.instrumentation.add(module, layer, device_of(module))
-        self._wrapped = [(weakref.ref(module), *place) for module, place in places.items()]
+            self.instrumentation.wrapped[weakref.ref(module)] = device
         self._homes, self._shared = _homes(model, plan)
         owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         self._fusing = []

@@ -37,9 +37,6 @@ class Router(Protocol):
     ) -> Any:
         """Make the call of a module that holds layers. `plainly` makes it as on an ordinary placed model."""
 
-    def mend(self) -> None:
-        """Wrap the model again, if a library has given it back an earlier forward."""
-
     def generate(self, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
 
@@ -54,6 +51,8 @@ class Instrumentation(Stored):
         moves: Whether any stage is on an accelerator.
         serves_direct_calls: Whether a call that bypasses the pipeline needs anything from us.
         modules: The model's modules, with the `Layer` of those that have one.
+        wrapped: Those that must have a wrapper, each with the device on which its calls begin.
+        wrappers: All that were made for them. A library may have put one behind a forward of its own.
         direct_facts: What those calls have learnt.
         draws_directly: Whether any of them has drawn random numbers.
         router: That of a parallelized model.
@@ -67,6 +66,8 @@ class Instrumentation(Stored):
             gather_for_functions()
         self.serves_direct_calls = self.moves or recomputes
         self.modules: dict[weakref.ref[nn.Module], Layer | None] = {}
+        self.wrapped: dict[weakref.ref[nn.Module], torch.device] = {}
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.direct_facts = FactsCache()
         self.draws_directly = False
         self.router: Router | None = None
@@ -83,7 +84,7 @@ class Instrumentation(Stored):
 
     def forget_places(self) -> None:
         """The layers have been moved on purpose, and are about to be added again."""
-        self._one_on_each_device, self.direct_facts = {}, FactsCache()
+        self._one_on_each_device, self.wrapped, self.direct_facts = {}, {}, FactsCache()
 
     def note_direct_draw(self) -> None:
         self.draws_directly = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -20,6 +21,7 @@ from pipehelper.runtime.context import thread
 from pipehelper.runtime.instrument.direct import call_directly, host_of
 from pipehelper.runtime.instrument.instrumentation import Instrumentation, device_of
 from pipehelper.runtime.layer_call import call_layer
+from pipehelper.runtime.layers.compiled import prepare_for_compiling
 from pipehelper.runtime.layers.decorators import with_body
 from pipehelper.runtime.layers.forward import Forward
 
@@ -56,6 +58,7 @@ class ModuleWrapper(Forward):
         self.instrumentation, self.device, self.layer = instrumentation, device, layer
         self.weights_on = device_of(module)
         self.compiled = _torch.is_compiled(self.replaced)
+        instrumentation.wrappers.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # not is_compiling(), which is true on all threads while one compiles
@@ -94,12 +97,12 @@ class ModuleWrapper(Forward):
 
     def _call_from_outside(self, args: Any, kwargs: Any) -> Any:
         instrumentation = self.instrumentation
-        if instrumentation.router is not None and thread.context is None:
-            instrumentation.router.mend()
         router = instrumentation.router if self.layer is None else None
         is_needed = router is not None or instrumentation.serves_direct_calls or thread.context is not None
         if not is_needed or is_measuring() or not instrumentation.is_in_place():
             return self.inner(*args, **kwargs)
+        if self.layer is None and thread.context is None:
+            rewrap(instrumentation)
         plainly = partial(self._call_directly, args, kwargs)
         return (
             plainly()
@@ -117,22 +120,44 @@ class ModuleWrapper(Forward):
         super()._load(fields)
         self.compiled = _torch.is_compiled(self.replaced)
         self.instrumentation.add(self.module, self.layer, self.weights_on)
+        self.instrumentation.wrapped[self._module] = self.device
 
 
-def lacks_wrapper(module: nn.Module, slot: str = "forward") -> bool:
-    """Whether the module's calls are known to bypass its wrapper.
+def wrap(
+    module: nn.Module, instrumentation: Instrumentation, device: torch.device, slot: str = "forward"
+) -> ModuleWrapper:
+    wrapper = ModuleWrapper(
+        module, instrumentation, device, instrumentation.modules[weakref.ref(module)], slot
+    )
+    if wrapper.compiled or _torch.is_compiled_module(module):
+        prepare_for_compiling(module)
+    return wrapper
 
-    A library that takes its own wrapper off puts back the forward that it once found, which drops a later one
-    of ours. Anything else in front of ours is trusted to call it.
+
+def rewrap(instrumentation: Instrumentation) -> bool:
+    """Put a wrapper in front again wherever ours was displaced, and say whether any layer is compiled.
+
+    transformers displaces some at each `train()` and `eval()`, when it swaps kernels in.
     """
-    front = vars(module).get(slot)
-    if isinstance(front, Forward | None):
-        return not isinstance(front, ModuleWrapper)
+    any_compiled = False
+    for reference, device in instrumentation.wrapped.items():
+        if (module := reference()) is None:
+            continue
+        slot = _torch.COMPILED_CALL if vars(module).get(_torch.COMPILED_CALL) else "forward"
+        front, layer = vars(module).get(slot), instrumentation.modules[reference]
+        if not _leads_to_wrapper(front) or (layer is not None and _torch.is_compiled(front)):
+            front = wrap(module, instrumentation, device, slot)
+        any_compiled |= isinstance(front, ModuleWrapper) and front.compiled
+    if any_compiled:
+        _torch.allow_compilations_for(len(set(instrumentation.stage_devices)))
+    return any_compiled
 
-    def is_modules_own(function: Any) -> bool:
-        return inspect.ismethod(function) and function.__func__ is type(module).forward
 
-    return is_modules_own(inspect.unwrap(front, stop=lambda f: isinstance(f, Forward) or is_modules_own(f)))
+def _leads_to_wrapper(forward: Any) -> bool:
+    """A forward that says that it wraps ours is trusted to call it. Two wrappers do no harm."""
+    if forward is not None and not isinstance(forward, Forward):
+        forward = inspect.unwrap(forward, stop=lambda each: isinstance(each, Forward))
+    return isinstance(forward, ModuleWrapper)
 
 
 @_torch.uncompiled

@@ -40,9 +40,8 @@ class _WithHeldGenerators:
         self._first_pass = _torch.backward_id()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (context := thread.context) is not None and _torch.backward_id() == self._first_pass:
-            with context.in_known_checkpoint():  # the first run of a reentrant one
-                return self._function(*args, **kwargs)
+        if _torch.backward_id() == self._first_pass:  # a reentrant checkpoint makes its first run here too
+            return self._function(*args, **kwargs)
         lock = generators.GeneratorLock(self._states.devices)
         try:
             self._states.restore()

@@ -178,7 +178,8 @@ class ChunkRNG(LayerHook):
         # Fused and compiled kernels accept no private generator, and code that sets the default one needs
         # that. So a layer that may be replayed, and may run any of these, is seeded in case it draws. No
         # other stage waits for that, unless it shares the device.
-        if call is not None and (call.layer.recomputed or (self._policy.checkpoints and call.layer.stages)):
+        replays_any = self._policy.checkpoints and not self._policy.restores_generators
+        if call is not None and (call.layer.recomputed or (replays_any and call.layer.stages)):
             if call.layer.name in self._policy.set_generators:
                 known |= {CPU, call.device}
             elif call.compiled or call.device != CPU:

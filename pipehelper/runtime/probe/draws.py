@@ -20,9 +20,8 @@ def rng_policy(
     devices = [stage.device for stage in plan.stages]
     recomputes, checkpoints = grad and bool(plan.recomputed), grad and facts.checkpoints
     draws = facts.missed_draws or any(facts.draws.values())
-    seeds_in_case = (recomputes or checkpoints) and (
-        compiled or bool(facts.set_generators) or set(devices) != {CPU}
-    )
+    replays_alone = recomputes or (checkpoints and not facts.restores_generators)
+    seeds_in_case = replays_alone and (compiled or bool(facts.set_generators) or set(devices) != {CPU})
     all_seen = len(facts.draws) >= 1 + 2 * layers  # the start, and each layer with the code after it
     shares_generators = len(set(devices)) < len({stage.worker for stage in plan.stages})
     return RNGPolicy(
