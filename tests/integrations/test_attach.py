@@ -167,7 +167,15 @@ class SwitchesForTheLoss(hf.Trainer):
         return loss.detach()
 
 
-@pytest.mark.parametrize("kind", [ReadsTheLoss, ClipsEachBatch, AddsATerm, Perturbs, SwitchesForTheLoss])
+class SetsTheModelForEachBatch(hf.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        model.model.norm.variance_epsilon = 1 + int(inputs["input_ids"][0, 0])
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+@pytest.mark.parametrize(
+    "kind", [ReadsTheLoss, ClipsEachBatch, AddsATerm, Perturbs, SwitchesForTheLoss, SetsTheModelForEachBatch]
+)
 def test_a_training_step_that_could_tell_is_right_and_says_so(compare, accelerators, kind):
     with pytest.warns(UserWarning, match=f"{kind.__name__}.training_step .* do not all overlap"):
         compare(kind, accelerators if kind is AddsATerm else CPU, overlaps=False)
@@ -187,14 +195,14 @@ def test_a_training_step_that_scales_its_loss_and_waits_for_the_window_overlaps(
     compare(ActsAtTheEnd, settings=ONE_ROW)
 
 
-def test_batches_under_different_settings_are_refused(arguments):
+def test_a_change_from_batch_to_batch_that_begins_late_is_refused(arguments):
     class Alternates(hf.Trainer):
         def training_step(self, model, *args):
-            model.model.norm.variance_epsilon = 0.5 if model.model.norm.variance_epsilon < 0.5 else 1e-6
+            model.model.norm.variance_epsilon += self.state.global_step
             return super().training_step(model, *args)
 
     trainer = attach(Alternates(tiny.llama(), arguments(CPU[0], **WINDOW), train_dataset=texts()), CPU)
-    with pytest.raises(RuntimeError, match=r"different ways.*parallelize"):
+    with pytest.raises(RuntimeError, match=r"within an accumulation window.*parallelize"):
         trainer.train()
 
 
@@ -227,6 +235,7 @@ def test_a_loss_that_is_assigned_afterwards_overlaps_too(arguments):
     assert sum(rows) == 17
 
 
+@pytest.mark.filterwarnings("ignore:Worker 0")
 def test_batch_norm_sees_each_batch_as_the_stock_trainer_shows_it(compare):
     config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4, 4], depths=[2, 2], layer_type="basic")
     data = rows_of({"pixel_values": torch.randn(16, 3, 16, 16), "labels": torch.randint(2, (16,))})

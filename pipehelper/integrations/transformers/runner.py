@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pipehelper.batch import Whole, cut
+from pipehelper.batch.fixed import concatenate
 from pipehelper.calls import loop
 from pipehelper.calls.training import Scaling
 from pipehelper.check.layouts import has_chunks
@@ -82,7 +83,7 @@ class Runner:
         """As the trainer would."""
         with self.trainer.compute_loss_context_manager():
             method = getattr(view_of(self.trainer, request.attributes), request.method)
-            return method(self.pipeline.model, request.inputs, **request.options)
+            return method(self.pipeline.model, self._joined(request.inputs), **request.options)
 
     def train_together(self, requests: Sequence[Request], factors: Sequence[Tensor]) -> list[Tensor]:
         engine, passes = self.pipeline._engine, self._passes(requests)
@@ -109,6 +110,10 @@ class Runner:
             result = self.pipeline._call((batch,), {}, self._check, call, weight)
         return self.pipeline._engine.links.move_all(result, self.trainer.args.device)
 
+    def _joined(self, inputs: Any) -> Any:
+        """A collator's chunks, for a `training_step` that needs their loss before it calls `backward`."""
+        return inputs if (marked := unwrapped(inputs)) is inputs else concatenate(self.pieces_of(marked), 0)
+
     def _passes(self, requests: Sequence[Request]) -> list[loop.Pass]:
         batches, attributes = trl.with_references(self.trainer, [request.inputs for request in requests])
         return [
@@ -117,8 +122,7 @@ class Runner:
         ]
 
     def _pass(self, request: Request) -> loop.Pass:
-        inputs, trainer = request.inputs, self.trainer
-        batch = {"inputs": inputs[MARKED] if isinstance(inputs, Mapping) and MARKED in inputs else inputs}
+        trainer, batch = self.trainer, {"inputs": unwrapped(request.inputs)}
         batch |= {name: Whole(x) if isinstance(x, list) else x for name, x in request.options.items()}
         # The method is bound in too, so that the settings which it reads of the trainer tell its calls apart.
         code = getattr(type(trainer), request.method), trainer
@@ -131,6 +135,10 @@ class Runner:
             attributes = {**attributes, "log": _discard}
         with self.precision.around_chunk():
             return self.call(Request(method, inputs, options, attributes))
+
+
+def unwrapped(inputs: Any) -> Any:
+    return inputs[MARKED] if isinstance(inputs, Mapping) and MARKED in inputs else inputs
 
 
 class _Factor(NamedTuple):
