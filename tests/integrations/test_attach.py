@@ -176,6 +176,7 @@ class SetsTheModelForEachBatch(hf.Trainer):
 @pytest.mark.parametrize(
     "kind", [ReadsTheLoss, ClipsEachBatch, AddsATerm, Perturbs, SwitchesForTheLoss, SetsTheModelForEachBatch]
 )
+@pytest.mark.filterwarnings("ignore:Every step lets")
 def test_a_training_step_that_could_tell_is_right_and_says_so(compare, accelerators, kind):
     with pytest.warns(UserWarning, match=f"{kind.__name__}.training_step .* do not all overlap"):
         compare(kind, accelerators if kind is AddsATerm else CPU, overlaps=False)
