@@ -492,10 +492,22 @@ def forget_failed_backward() -> None:
 
 
 def fake_tensor_mode() -> Any:
-    """Tensors made under it have a shape and a device but no data. They may meet real tensors later."""
+    """Tensors made under it have a shape and a device but no data. They may meet real tensors later.
+
+    Asking one for its address raises. By default it would give 0, and a kernel that is launched on that
+    address ruins the CUDA context for the rest of the process.
+    """
+    from torch._functorch import config
     from torch._subclasses import FakeTensorMode
 
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """Those that hold the data of a wrapper subclass, such as a quantised weight. Others have none."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [inner for name in names if isinstance(inner := getattr(tensor, name), Tensor)]
 
 
 def is_fake(tensor: Tensor) -> bool:

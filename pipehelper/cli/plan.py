@@ -20,12 +20,17 @@ from pipehelper.cli.arguments import count_up_to, each, positive
 from pipehelper.integrations._extras import require
 from pipehelper.placement import Plan, make_plan
 from pipehelper.placement.memory import OPTIMIZERS
+from pipehelper.placement.quantised import is_quantised, nbytes
 from pipehelper.placement.sizes import parse_size
 from pipehelper.placement.solve.refusal import DoesNotFit
 from pipehelper.schedules.traits import traits
 
 _LENGTH = 1024
 _MOST_TOKENS = 2**26  # in a step; unlike the weights, the example's token ids take real memory
+_QUANTISATIONS = {
+    "nf4": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_use_double_quant": True},
+    "int8": {"quant_method": "bitsandbytes", "load_in_8bit": True},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schedule", choices=("auto", *schedules.NAMES), default="auto")
     add("--in-flight", type=each(count_up_to(4096)), metavar="N", help="chunks a device may hold under auto")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="(default: the configuration's)")
+    add(
+        "--quantize",
+        choices=tuple(_QUANTISATIONS),
+        help="by bitsandbytes (default: as configured)",
+    )
     add("--optimizer", choices=tuple(OPTIMIZERS), help="none is inference (default: adam, else none)")
     add("--recompute", action="store_true", help="run every layer again in the backward pass")
     add("--lora", type=count_up_to(4096), metavar="RANK", help="train only adapters, on all linear layers")
@@ -57,10 +67,11 @@ def run(args: argparse.Namespace) -> int:
     model = _build(args)
     rows = args.batch or args.chunks or 4 * count
     example, shape = _example(model, rows, args.length)
-    size = sum(parameter.numel() for parameter in model.parameters())
-    dtype = str(model.dtype).removeprefix("torch.")
-    report = [f"{args.model}: {size:,} parameters in {dtype}; a step has {rows} rows{shape}."]
-    for optimizer in [args.optimizer] if args.optimizer else ["adam", "none"]:
+    report = [f"{args.model}: {_weights(model)}; a step has {rows} rows{shape}."]
+    can_train = args.lora or not any(map(is_quantised, model.parameters()))
+    if not can_train:
+        report.append("Quantised weights are frozen. Give --lora to plan for training adapters.")
+    for optimizer in [args.optimizer] if args.optimizer else ["adam", "none"] if can_train else ["none"]:
         try:
             with _FusedAttention():
                 plan = make_plan(
@@ -94,19 +105,36 @@ def run(args: argparse.Namespace) -> int:
 
 def _build(args: argparse.Namespace) -> Any:
     require("transformers")
-    from pipehelper.integrations.transformers.loading import build_empty, class_for, read_config
+    from pipehelper.integrations.transformers import loading
 
     trust = {"trust_remote_code": args.trust_remote_code}
-    config = read_config(args.model, **trust, **({"dtype": args.dtype} if args.dtype else {}))
+    config = loading.read_config(args.model, **trust, **({"dtype": args.dtype} if args.dtype else {}))
     try:
-        model = build_empty(class_for(config), config, **trust)
+        model = loading.build_empty(loading.class_for(config), config, **trust)
     except Exception as error:  # a model checks its configuration only by failing on it
         raise ValueError(f"transformers cannot build {args.model}: {error!r}") from error
+    settings = _QUANTISATIONS.get(args.quantize) or loading.quantisation_of(config)
+    if settings and not loading.predict_quantised(model, settings):
+        print(
+            f"The size of {settings.get('quant_method')} weights cannot be predicted on this machine, so "
+            "they count as unquantised. Install that method's package, or give --quantize for a similar size.",
+            file=sys.stderr,
+        )
     if args.lora:
         peft = require("peft")
         with torch.device("meta"):
             peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear"))
     return model
+
+
+def _weights(model: Any) -> str:
+    size = sum(parameter.numel() for parameter in model.parameters())
+    dtype = str(model.dtype).removeprefix("torch.")
+    if not (packed := list(filter(is_quantised, model.parameters()))):
+        return f"{size:,} parameters in {dtype}"
+    count = sum(parameter.numel() for parameter in packed)
+    bits = 8 * sum(map(nbytes, packed)) / count
+    return f"{size:,} parameters in {dtype}, {count / size:.0%} of them quantised to {bits:.2f} bits"
 
 
 def _example(model: Any, rows: int, length: int | None) -> tuple[dict[str, Tensor] | None, str]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from pipehelper.integrations._extras import require
 from pipehelper.pipeline import Pipeline
-from pipehelper.placement import make_plan, remove_dispatch_hooks
+from pipehelper.placement import make_plan, quantised, remove_dispatch_hooks
 
 _UNLIMITED = 2**62
 
@@ -31,20 +31,20 @@ def load_by_plan(
     read: Callable[..., nn.Module],
     workers: Sequence[torch.device],
     options: dict[str, Any],
-    is_quantized: bool,
+    is_quantised: bool,
 ) -> Pipeline:
     """Plan for `empty`, a model on the meta device, and build a pipeline on the real one that `read` gives.
 
     `read` may be given a `device_map`. `options` are the pipeline's.
     """
     planning = {name: options[name] for name in inspect.signature(make_plan).parameters if name in options}
-    if is_quantized:
-        planning["memory"] = _UNLIMITED  # only the loaded weights tell their size, and the pipeline checks it
+    if is_quantised and not any(map(quantised.is_quantised, empty.parameters())):
+        planning["memory"] = _UNLIMITED  # the size could not be predicted, so only the pipeline can check it
     plan = make_plan(empty, workers, **planning)
 
     # To accelerate, "cpu" among other devices means offloading. With a CPU worker, go by way of the host.
     if any(device.type == "cpu" for device in workers):
-        model = read()
+        model = read(device_map={"": "cpu"}) if is_quantised else read()  # a quantiser would choose a GPU
     else:
         require("accelerate")
         with warnings.catch_warnings():
@@ -52,6 +52,8 @@ def load_by_plan(
             warnings.filterwarnings("ignore", "The following device_map keys do not match any submodules")
             model = read(device_map=plan.device_map)
     remove_dispatch_hooks(model, pin=False)
-    if not getattr(model, "is_quantized", False):
-        options = {**options, "balance": plan.balance}
+    # The pipeline plans again and finds the same cut. Passed as `balance`, it would count as the user's own
+    # choice, which is never warned of or improved.
+    if quantised.is_immovable(model) and len(set(workers)) > 1:
+        options = {**options, "balance": None}  # it has been followed, and now the weights must stay
     return Pipeline(model, workers, **options)

@@ -14,6 +14,7 @@ from torch import nn
 
 from pipehelper.integrations._extras import require
 from pipehelper.integrations._loading import load_by_plan, split_options
+from pipehelper.integrations._quantisation import predict_sizes, settings_of, skipped_modules
 from pipehelper.parallel import route_calls
 from pipehelper.pipeline import Pipeline
 from pipehelper.placement import resolve_devices
@@ -63,9 +64,12 @@ def load(
     workers, config = resolve_devices(devices), _read_config(name_or_path, options)
     if model_class in (None, diffusers.AutoModel):
         model_class = _class_for(config)
-    is_quantized = bool(options.get("quantization_config") or config.get("quantization_config"))
+    empty = _build_empty(model_class, config, options)
+    if quantisation := settings_of(config.get("quantization_config") or options.get("quantization_config")):
+        skipped = [*(skipped_modules(quantisation) or ()), *(model_class._keep_in_fp32_modules or ())]
+        predict_sizes(empty, quantisation, lambda name: not any(f".{key}." in f".{name}." for key in skipped))
     read = partial(model_class.from_pretrained, name_or_path, **options)
-    pipeline = load_by_plan(_build_empty(model_class, config, options), read, workers, own, is_quantized)
+    pipeline = load_by_plan(empty, read, workers, own, bool(quantisation))
     route_calls(pipeline)
     return pipeline
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from pipehelper._pickling import Stored
 from pipehelper.placement.cost.costs import Cost
 from pipehelper.placement.discover.parts import Part
+from pipehelper.placement.quantised import nbytes
 from pipehelper.schedules import Kind, Turn
 
 
@@ -69,10 +70,6 @@ class PeakCandidate(NamedTuple):
     stage: int
     split: bool = False
     others: tuple[tuple[int, int, int], ...] = ()
-
-
-def nbytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 class MemoryModel:

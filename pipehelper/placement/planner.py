@@ -12,15 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipehelper.placement.apply.dispatched import is_dispatched, read_placement
+from pipehelper._warn import warn
+from pipehelper.placement.apply.dispatched import devices_of, is_dispatched, read_placement
 from pipehelper.placement.cost.example import CostEstimator
 from pipehelper.placement.cost.measure import ComputeLoss
 from pipehelper.placement.cost.tokens import TokenCounter
 from pipehelper.placement.devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
 from pipehelper.placement.discover.layers import LayerLists, Recompute, choose_recomputed, find_layers, size
 from pipehelper.placement.discover.parts import Part, edges_between, find_parts, tensors_of
-from pipehelper.placement.memory import OPTIMIZERS, nbytes
+from pipehelper.placement.memory import OPTIMIZERS
 from pipehelper.placement.plan import Plan, Stage, counted
+from pipehelper.placement.quantised import is_quantised, nbytes
 from pipehelper.placement.solve.chunks import default_chunks, is_far_off
 from pipehelper.placement.solve.problem import Bounds, PartitionProblem
 from pipehelper.placement.solve.refusal import refusal
@@ -74,7 +76,6 @@ def make_plan(
     dispatched = is_dispatched(model)
     _check_weights(model)
     workers = resolve_devices(devices)
-    stages = len(layout(schedule, len(workers)))
     chunks = None if chunks is None else check_count("chunks", chunks)
     counts = None if balance is None else _check_balance(balance)
     if optimizer is not None and optimizer not in tuple(OPTIMIZERS):
@@ -85,7 +86,10 @@ def make_plan(
     if dispatched and len(held) == 1 and set(workers) == set(held):
         dispatched = False  # with one device no cut moves a weight, so the cut is free to choose
     elif dispatched:
-        workers = _keep_devices(model, None if devices is None else workers, counts)
+        workers = _keep_devices(model, workers, devices is not None, counts)
+    elif devices is None and any(map(is_quantised, model.parameters())) and len(devices_of(model)) > 1:
+        workers = devices_of(model)  # they were chosen when it was loaded
+    stages = len(layout(schedule, len(workers)))
     limits = resolve_limits(memory, workers, held)
     rates = resolve_speeds(speeds, len(workers))
     most_held = None if in_flight is None else _check_in_flight(in_flight, schedule, len(workers))
@@ -165,17 +169,22 @@ def _layer_parameters(parts: Sequence[Part]) -> float:
 
 
 def _keep_devices(
-    model: nn.Module, wanted: Sequence[torch.device] | None, balance: Sequence[int] | None
+    model: nn.Module, workers: Sequence[torch.device], are_given: bool, balance: Sequence[int] | None
 ) -> tuple[torch.device, ...]:
     """The devices of a model whose weights may not move, in the order of its weights."""
-    saved = model.state_dict(keep_vars=True).values()
-    present = tuple(dict.fromkeys(tensor.device for tensor in saved if isinstance(tensor, Tensor)))
-    if balance is not None or not set(present) <= set(wanted or present):
-        raise ValueError(
-            "The model is quantised or dispatched by accelerate, so it stays on "
-            f"{', '.join(map(str, present))}. Leave out devices and balance, or choose them with "
-            "pipehelper.integrations.transformers.load."
-        )
+    present = devices_of(model)
+    fact = (
+        "The model is dispatched by accelerate, or quantised by neither bitsandbytes nor torchao, so it "
+        f"stays on {', '.join(map(str, present))}."
+    )
+    load = "pipehelper.integrations.transformers.load"
+    if len(present) == 1 and len(set(workers)) > 1:
+        message = f"{fact} To use several devices, load it onto them with {load}."
+        if are_given or balance is not None:
+            raise ValueError(message)
+        warn(message)
+    if balance is not None or (are_given and not set(present) <= set(workers)):
+        raise ValueError(f"{fact} Leave out devices and balance, or choose them with {load}.")
     return present
 
 
@@ -185,6 +194,8 @@ def _check_weights(model: nn.Module) -> None:
             raise ValueError(
                 f"{name} has no shape yet; run one batch through the model to set its lazy modules."
             )
+        if vars(tensor).get("bnb_quantized") is False:
+            raise ValueError(f'{name} is not quantised yet; call model.to("cpu") first, which does that.')
     blank = {parameter.is_meta: name for name, parameter in reversed([*model.named_parameters()])}
     if len(blank) > 1:
         raise ValueError(

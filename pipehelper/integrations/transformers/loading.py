@@ -13,8 +13,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.quantizers import AutoHfQuantizer, HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from pipehelper.integrations._loading import load_by_plan, split_options
+from pipehelper.integrations._quantisation import Settings, predict_sizes, settings_of, skipped_modules
 from pipehelper.placement import resolve_devices
 from pipehelper.placement.apply.device_map import declare_device_map
 
@@ -38,7 +41,7 @@ def load(
         devices: As for `Pipeline`.
         model_class: Such as `AutoModelForSequenceClassification`. By default the class that saved it.
         **options: Those that `Pipeline` takes go to it; the rest, such as `dtype`, `revision` or
-            `num_labels`, go to `from_pretrained`.
+            `quantization_config`, go to `from_pretrained`.
 
     Returns:
         The pipeline. Its `model` is in evaluation mode, as `from_pretrained` leaves it.
@@ -54,9 +57,11 @@ def load(
 
     config = read_config(name_or_path, **options)
     model_class = model_class or class_for(config)
-    is_quantized = bool(options.get("quantization_config") or getattr(config, "quantization_config", None))
+    empty = build_empty(model_class, config, **options)
+    if quantisation := quantisation_of(config) or settings_of(options.get("quantization_config")):
+        predict_quantised(empty, quantisation)
     read = partial(model_class.from_pretrained, name_or_path, **options)
-    pipe = load_by_plan(build_empty(model_class, config, **options), read, workers, own, is_quantized)
+    pipe = load_by_plan(empty, read, workers, own, bool(quantisation))
     declare_device_map(pipe.model, pipe.plan)
     return pipe
 
@@ -131,3 +136,24 @@ def build_empty(model_class: Any, config: PreTrainedConfig, **options: Any) -> P
             dtype=config.dtype or torch.float32,
             **{name: options[name] for name in names if name in options},
         )
+
+
+def quantisation_of(config: PreTrainedConfig) -> Settings:
+    """How the checkpoint is quantised already, if it is."""
+    own, text = (getattr(one, "quantization_config", None) for one in (config, config.get_text_config(True)))
+    return settings_of(own or text)
+
+
+def predict_quantised(empty: Any, settings: Settings) -> bool:
+    """Let the weights that transformers will quantise count at that size. Returns whether it is known."""
+    # Only bitsandbytes and torchao take the user's list in place of the default, which has the head.
+    adds = settings.get("quant_method") not in ("bitsandbytes", "torchao")
+    kept = list(empty._keep_in_fp32_modules or ())
+    skipped = HfQuantizer.get_modules_to_not_convert(empty, skipped_modules(settings), kept, adds)
+
+    def convert(model: Any) -> None:
+        quantiser = AutoHfQuantizer.from_config(dict(settings), pre_quantized=True)
+        quantiser.validate_environment(device_map=None, weights_only=True)  # it may decide to unpack instead
+        quantiser.preprocess_model(model, dtype=model.dtype, device_map=None)
+
+    return predict_sizes(empty, settings, lambda name: should_convert_module(name, skipped), convert)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipehelper._torch import is_persistent
 from pipehelper.placement.discover.parts import Part
+from pipehelper.placement.quantised import is_immovable
 
 # This attribute stays when the hooks are removed, so that a second pipeline keeps the placement too.
 _MARK = "_pipehelper_dispatched"
@@ -34,7 +36,7 @@ def is_dispatched(model: nn.Module) -> bool:
                 "every weight on a device. Load the model on more devices, in a smaller dtype or quantised, "
                 "so that its device_map has no 'disk' and no 'cpu'."
             )
-        pinned |= bool(hooks or vars(module).get(_MARK) or vars(module).get("is_quantized"))
+        pinned |= bool(hooks or vars(module).get(_MARK) or is_immovable(module))
     return pinned
 
 
@@ -60,6 +62,18 @@ def remove_dispatch_hooks(model: nn.Module, *, pin: bool = True) -> None:
             hooks.add_hook_to_module(module, hook, append=True)
     if pin:
         vars(hooked[0])[_MARK] = True
+
+
+def devices_of(model: nn.Module) -> tuple[torch.device, ...]:
+    """Those of its parameters and persistent buffers, in their order.
+
+    `state_dict` would not do, since quantised layers add entries to it that they make up on the host.
+    """
+    found: dict[torch.device, None] = {}
+    for module in model.modules():
+        kept = (buffer for name, buffer in module.named_buffers(recurse=False) if is_persistent(module, name))
+        found |= dict.fromkeys(tensor.device for tensor in (*module.parameters(recurse=False), *kept))
+    return tuple(found)
 
 
 def read_placement(parts: Sequence[Part]) -> tuple[list[int], list[torch.device]]:
@@ -90,4 +104,4 @@ def _fixed(part: Part) -> Sequence[Tensor]:
 
 def is_derived(module: nn.Module) -> bool:
     """Whether it holds only what a checkpoint leaves out, such as rotary tables, and so may always move."""
-    return not module.state_dict(keep_vars=True)
+    return not devices_of(module)

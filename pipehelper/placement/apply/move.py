@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 import torch
@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from pipehelper._torch import swap_contents
 from pipehelper.placement.apply.dispatched import is_derived
 from pipehelper.placement.apply.materialise import initialise
+from pipehelper.placement.apply.scales import Move, layers_with_scales, scales_following
 from pipehelper.placement.discover.parts import tensors_of
 from pipehelper.placement.plan import Plan
-
-Move = Callable[[Tensor, torch.device], Tensor]
 
 
 def place(
@@ -32,12 +31,14 @@ def place(
         later_undo: Receives the steps that put the model back, for a caller that may still fail afterwards.
     """
     blank = [tensor for _, tensor in tensors_of(model) if tensor.is_meta]
+    layers = layers_with_scales(model)
     with ExitStack() as undo, torch.no_grad():
         for tensor, device in homes(model, plan).items():
             if tensor.is_meta:
                 _replace(tensor, torch.empty_like(tensor, device=device), undo)
             else:
-                _relocate(tensor, device, move or _to, undo)
+                with scales_following(tensor, layers.get(tensor, ()), device, move or _to, undo):
+                    _relocate(tensor, device, move or _to, undo)
         if blank:
             initialise(model, blank, undo)
         steps = undo.pop_all()

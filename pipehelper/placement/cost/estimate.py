@@ -13,6 +13,7 @@ from torch import nn
 from pipehelper.placement.cost.costs import Cost
 from pipehelper.placement.discover.layers import LOOK_UPS
 from pipehelper.placement.discover.parts import Part
+from pipehelper.placement.quantised import numel
 
 _POOLS = {
     nn.MaxPool1d: 1,
@@ -36,10 +37,10 @@ def estimate(parts: Sequence[Part], training: bool, counted: Mapping[str, float]
     for part, positions in zip(parts, _positions(parts), strict=True):
         multiplying = (module for module in _modules(part) if not isinstance(module, LOOK_UPS))
         weights = [weight for module in multiplying for weight in module.parameters(recurse=False)]
-        parameters = sum(weight.numel() for weight in weights)
+        parameters = sum(map(numel, weights))
         forward = positions * parameters if counted is None else counted.get(part.name, 0)
         learnt = forward * (
-            sum(weight.numel() for weight in weights if weight.requires_grad) / (parameters or 1)
+            sum(numel(weight) for weight in weights if weight.requires_grad) / (parameters or 1)
         )
         behind_trainable |= any(tensor.requires_grad for tensor in part.tensors)
         costs.append(Cost(forward, forward * behind_trainable, learnt) if training else Cost(forward))

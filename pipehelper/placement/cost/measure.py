@@ -18,7 +18,9 @@ from pipehelper._torch import fake_tensor_mode, quiet_fake_tensors
 from pipehelper.batch import map_tensors
 from pipehelper.placement.cost.costs import Cost
 from pipehelper.placement.cost.meter import Meter, dense_tensors
+from pipehelper.placement.cost.stand_ins import use_stand_ins
 from pipehelper.placement.discover.parts import Part
+from pipehelper.placement.quantised import scales
 
 ComputeLoss = Callable[[Any, Any], Any]
 
@@ -78,6 +80,7 @@ def measure(
     ):
         torch.default_generator.manual_seed(0)  # a model that skips layers at random must always get one plan
         fake_model, copies = fake_copy(model, device)
+        use_stand_ins(model, copies)
         run = _Run(fake_model.train(training), parts, copies)
         has_loss = run.execute(map_tensors(lambda tensor: _fresh(tensor, device), chunk), compute_loss)
     costs = run.meter.costs()
@@ -92,6 +95,7 @@ def fake_copy(model: nn.Module, device: torch.device) -> tuple[nn.Module, dict[i
     """Copy a model without its data. Also returns the copy of each object, by the original's id."""
     copies: dict[int, Any] = {}
     weights = [*model.parameters(), *model.buffers()]
+    weights += [table[name] for module in model.modules() for table, name in scales(module)]
     computed = [
         v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor) and not v.is_leaf
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -21,6 +22,8 @@ aten = torch.ops.aten
 # How many operations a device does in the time that it takes to move a byte. Norms, activations and the loss
 # are bound by that. These are round figures for recent GPUs, with and without 16-bit matrix units.
 _PER_BYTE_IN_HALF, _PER_BYTE = 100, 10
+
+_FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_\w+_attention")
 
 
 @dataclass
@@ -211,12 +214,13 @@ class Meter(TorchDispatchMode):
 
 
 def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
-    if (formula := flop_formula(func)) is not None:
-        return formula(*args, **kwargs, out_val=result)
-    if "flash_attention_for_cpu" in func.name():  # PyTorch has no formula for it
+    # PyTorch has no formula for the CPU's attention, and in 2.11 its others refuse grouped queries.
+    if _FUSED_ATTENTION.match(func.name()):
         backward = "backward" in func.name()
         query, key = args[backward : backward + 2]
         return (10 if backward else 4) * query.numel() * key.shape[-2]
+    if (formula := flop_formula(func)) is not None:
+        return formula(*args, **kwargs, out_val=result)
     if func is GROUPED_MM:
         return 2 * math.prod(args[0].shape) * args[1].shape[-1]
     return 0

@@ -12,6 +12,7 @@ from torch import nn
 
 from pipehelper._torch import is_compiled_module, registered_modules
 from pipehelper.placement.discover.order import in_order_of_use, mentions, share_a_loop, walks
+from pipehelper.placement.quantised import numel
 
 Named = tuple[str, nn.Module]
 LayerLists = str | nn.Module | Iterable[str | nn.Module]
@@ -43,7 +44,7 @@ def is_called(module: nn.Module) -> bool:
 
 def size(module: nn.Module) -> int:
     """The number of parameters."""
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(map(numel, module.parameters()))
 
 
 def matrices(module: nn.Module) -> list[nn.Parameter]:
@@ -54,7 +55,7 @@ def matrices(module: nn.Module) -> list[nn.Parameter]:
 
 def bulk(modules: Iterable[Named]) -> int:
     """The number of parameters in their `matrices`."""
-    return sum(weight.numel() for _, module in modules for weight in matrices(module))
+    return sum(numel(weight) for _, module in modules for weight in matrices(module))
 
 
 def find_layers(

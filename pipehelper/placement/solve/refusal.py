@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from pipehelper.placement.cost.example import CostEstimator
-from pipehelper.placement.memory import OPTIMIZERS, nbytes
+from pipehelper.placement.memory import OPTIMIZERS
 from pipehelper.placement.plan import Plan
+from pipehelper.placement.quantised import is_quantised, nbytes
 from pipehelper.placement.sizes import format_size
 from pipehelper.placement.solve.problem import PartitionProblem
 from pipehelper.schedules import layout
@@ -55,8 +56,9 @@ def _remedies(plan: Plan, problem: PartitionProblem, estimator: CostEstimator) -
         yield f"{count} devices of {format_size(max(problem.limits))}"
     weights = {tensor for part in problem.parts for tensor in part.tensors}
     half = sum(map(nbytes, weights)) / 2
-    wide = sum(nbytes(weight) for weight in weights if weight.element_size() > 2) > half
-    yield "16-bit or quantised weights" if wide else "quantised weights"
+    if not any(map(is_quantised, weights)):
+        wide = sum(nbytes(weight) for weight in weights if weight.element_size() > 2) > half
+        yield "16-bit or quantised weights" if wide else "quantised weights"
     if training and sum(nbytes(weight) for weight in weights if weight.requires_grad) > half:
         yield "training fewer weights, as with LoRA"
     if training:
