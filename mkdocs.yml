@@ -13,6 +13,7 @@ nav:
   - placement.md
   - resume.md
   - hugging-face.md
+  - quantised.md
   - diffusers.md
   - other-tools.md
   - architectures.md

@@ -44,7 +44,7 @@ def load_by_plan(
 
     # To accelerate, "cpu" among other devices means offloading. With a CPU worker, go by way of the host.
     if any(device.type == "cpu" for device in workers):
-        model = read(device_map={"": "cpu"}) if is_quantised else read()  # a quantiser would choose a GPU
+        model = read()
     else:
         require("accelerate")
         with warnings.catch_warnings():

@@ -3,6 +3,7 @@ import contextlib
 import json
 import re
 import string
+import sys
 
 import pytest
 import transformers  # noqa: F401 (its logger must not bind to the stderr of one test)
@@ -134,3 +135,36 @@ def test_any_argument_is_read_or_refused(flag, text):
 def test_a_name_on_the_hub(capsys):
     assert main(["plan", "distilbert/distilgpt2", "--devices", "2", "--memory", "8GiB"]) == 0
     assert "81,912,576 parameters" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "bits"),
+    [
+        (None, ["--quantize", "nf4"], "4.13"),
+        (None, ["--quantize", "int8"], "8.00"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, [], "4.50"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, [], "4.16"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, [], "8.00"),
+    ],
+)
+def test_quantised_weights_count_at_their_size_without_their_package(ask, monkeypatch, settings, flags, bits):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    config = {**LARGE, "num_hidden_layers": 2, **({"quantization_config": settings} if settings else {})}
+    status, text = ask("--devices", "1", "--memory", "6GiB", "--length", "8", *flags, config=config)
+    assert status == 0 and f"45% of them quantised to {bits} bits" in text
+    assert "Give --lora" in text and "It fits for inference" in text
+
+
+def test_only_adapters_train_on_quantised_weights(ask):
+    status, text = ask("--memory", "5GiB,5GiB", "--quantize", "nf4", "--lora", "16", "--recompute")
+    assert status == 0 and "It fits for training with adam" in text
+    shares = re.findall(r"GiB (\S+) MiB (\S+) MiB", text)
+    adapters = 4 * 4 * 16 * (2 * 16384 + 2 * 9216 + 3 * 36864) / 2**20  # four layers, in float32
+    assert sum(float(gradients) for gradients, _ in shares) == pytest.approx(adapters, rel=0.01)
+
+
+def test_an_unknown_quantisation_is_said_to_count_in_full(ask):
+    config = {**LARGE, "quantization_config": {"quant_method": "novel"}}
+    assert (
+        "novel weights cannot be predicted" in ask("--length", "8", "--optimizer", "none", config=config)[1]
+    )

@@ -51,10 +51,21 @@ def test_offloaded_weights_are_refused(accelerators, tmp_path, target):
         make_plan(model, accelerators)
 
 
-def test_quantised_weights_stay_but_cpu_workers_may_share_them(accelerators):
+def test_weights_of_other_quantisers_stay_but_cpu_workers_may_share_them(accelerators):
     model = stack(4)
-    model.is_quantized = True
+    model.is_quantized, model.quantization_method = True, "hqq"
     assert make_plan(model, ["cpu"] * 2).balance == (2, 2)
     with pytest.raises(ValueError, match="stays on cpu"):
         make_plan(model, accelerators)
-    assert make_plan(model.to(accelerators[1])).devices == (torch.device(accelerators[1]),)
+    model.to(accelerators[1])
+    if len(set(accelerators)) > 1:
+        with pytest.raises(ValueError, match="To use several devices, load it onto them"):
+            make_plan(model, accelerators)
+        with pytest.warns(UserWarning, match=f"stays on {accelerators[1]}"):
+            assert make_plan(model).devices == (accelerators[1],)
+
+
+def test_what_a_layer_adds_to_its_state_dict_on_the_host_is_no_device(accelerators):
+    model = dispatched(*map(str, accelerators[:2]))
+    model.register_state_dict_post_hook(lambda _, entries, *rest: entries.update(format=torch.tensor(0)))
+    assert set(make_plan(model, accelerators[:2]).devices) == set(accelerators[:2])

@@ -1,4 +1,5 @@
 import copy
+from types import MethodType
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import transformers
 from torch import nn
 
 from pipehelper.placement import is_measuring, make_plan
+from pipehelper.placement.cost import meter
 from tests.placement.models import Block, llama, squared, stack, tokens, where
 
 TWO = ["cpu"] * 2
@@ -104,3 +106,38 @@ def test_a_model_that_needs_values_falls_back_on_the_guess():
     with pytest.warns(UserWarning, match="could not be measured.*counts no activations"):
         plan = make_plan(model, TWO, example=torch.ones(4, 8))
     assert not plan.measured and plan.balance == (2, 2)
+
+
+def test_a_kernel_is_never_given_the_null_pointer_of_a_fake_tensor():
+    model, addresses = stack(2), []
+    model[1].register_forward_pre_hook(lambda _, args: addresses.append(args[0].data_ptr()))
+    with pytest.warns(UserWarning, match="could not be measured.*data pointer"):
+        assert not make_plan(model, TWO, example=torch.randn(4, 8)).measured
+    assert not addresses
+
+
+def test_kernels_from_the_hub_are_left_out_of_the_measurement_and_stay_on_the_model():
+    def kernel(self, x, *rest):
+        return x.data_ptr()
+
+    model = llama().eval()
+    expected = make_plan(model, TWO, example=tokens())
+    hidden = [one for module in model.modules() for one in vars(module).get("_kernel_funcs", {}).values()]
+    swapped = [one for one in (*model.modules(), *hidden) if hasattr(type(one), "kernel_layer_name")]
+    if not swapped:
+        pytest.skip("needs the kernels package")
+    for module in swapped:
+        module.forward = MethodType(kernel, module)
+    model._use_kernels = True
+    assert make_plan(model, TWO, example=tokens()).costs == expected.costs
+    assert model.use_kernels and all(module.forward.__func__ is kernel for module in swapped)
+
+
+@pytest.mark.parametrize("backend", ["flash", "efficient", "cudnn"])
+def test_grouped_queries_are_counted_without_pytorchs_formulas(monkeypatch, backend):
+    monkeypatch.setattr(meter, "flop_formula", None)
+    query, key = torch.empty(2, 8, 5, 16), torch.empty(2, 2, 7, 16)
+    name, product = f"_scaled_dot_product_{backend}_attention", 2 * (2 * 8 * 5 * 7 * 16)
+    forward, backward = (getattr(torch.ops.aten, name + way).default for way in ("", "_backward"))
+    assert meter._flops(forward, (query, key, key), {}, None) == 2 * product
+    assert meter._flops(backward, (query, query, key, key), {}, None) == 5 * product

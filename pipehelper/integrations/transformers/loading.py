@@ -60,6 +60,7 @@ def load(
     empty = build_empty(model_class, config, **options)
     if quantisation := quantisation_of(config) or settings_of(options.get("quantization_config")):
         predict_quantised(empty, quantisation)
+        options["device_map"] = {"": "cpu"}  # for CPU workers; without a map, a quantiser would choose a GPU
     read = partial(model_class.from_pretrained, name_or_path, **options)
     pipe = load_by_plan(empty, read, workers, own, bool(quantisation))
     declare_device_map(pipe.model, pipe.plan)
@@ -153,7 +154,6 @@ def predict_quantised(empty: Any, settings: Settings) -> bool:
 
     def convert(model: Any) -> None:
         quantiser = AutoHfQuantizer.from_config(dict(settings), pre_quantized=True)
-        quantiser.validate_environment(device_map=None, weights_only=True)  # it may decide to unpack instead
         quantiser.preprocess_model(model, dtype=model.dtype, device_map=None)
 
     return predict_sizes(empty, settings, lambda name: should_convert_module(name, skipped), convert)

@@ -30,8 +30,12 @@ def scales_following(
     if not layers or weight.device == device:
         yield
         return
-    if weight.is_cpu:
-        layers[0].state_dict()  # inference may have repacked the weight for the CPU, which saving reverses
+    # Its kernels for accelerators would misread that layout, and its own way back does not restore the scales.
+    if getattr(vars(weight).get("quant_state"), "packing_format_for_cpu", False):
+        raise ValueError(
+            "bitsandbytes has repacked the 4-bit weights for inference on the CPU, so they cannot move to "
+            f"{device}. Load the model again, and place it before its first call."
+        )
     undo.callback(_bring_scales, weight, layers, lambda tensor, home: tensor.cpu().to(home))
     yield
     _bring_scales(weight, layers, move)

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 # are bound by that. These are round figures for recent GPUs, with and without 16-bit matrix units.
 _PER_BYTE_IN_HALF, _PER_BYTE = 100, 10
 
-_FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_\w+_attention")
+_FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn|fused)_attention")
 
 
 @dataclass

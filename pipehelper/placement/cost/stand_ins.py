@@ -21,6 +21,8 @@ def use_stand_ins(model: nn.Module, copies: Mapping[int, Any]) -> None:
             own["_use_kernels"] = False
         if hasattr(type(module), "kernel_layer_name"):  # a kernel from the hub is the instance's forward
             own.pop("forward", None)
+        for function in own.get("_kernel_funcs", {}).values():  # each is a module that is not registered
+            vars(function).pop("forward", None)
         if own and isinstance(module, nn.Linear) and is_quantised(module.weight):
             own["forward"] = partial(_quantised_linear, copies[id(module)], numel(module.weight))
 
