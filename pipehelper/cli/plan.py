@@ -117,7 +117,7 @@ def _build(args: argparse.Namespace) -> Any:
     if settings and not loading.predict_quantised(model, settings):
         print(
             f"The size of {settings.get('quant_method')} weights cannot be predicted on this machine, so "
-            "they count as unquantised. Install that method's package, or give --quantize for a similar size.",
+            "they count as unquantised. Install that method's package, or give --quantize instead.",
             file=sys.stderr,
         )
     if args.lora:

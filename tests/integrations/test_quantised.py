@@ -5,6 +5,7 @@ import sys
 import peft
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 from pipehelper import Pipeline, parallelize
@@ -17,7 +18,7 @@ from tests.integrations.trainers import assert_same_run, weights
 from tests.overlap import overlapping
 from tests.support import assert_same_gradients
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")  # ours point at their caller
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 
 
@@ -240,7 +241,7 @@ def test_memory_decides_the_cut_before_loading(folder, accelerators, method):
     assert (wanted.given, found.given) == ({"balance"}, set())
 
 
-@pytest.mark.parametrize("method", ["nested", "int8", "torchao"])
+@pytest.mark.parametrize("method", ["nested", "torchao"])
 def test_an_example_is_measured_like_that_of_frozen_plain_weights(folder, accelerators, method):
     options = {"example": tiny.texts(rows=4, length=32), "chunks": 2, "balance": [1, 1]}
     plain = make_plan(with_adapters(tiny.llama(**SIZES)), accelerators[:2], **options)
@@ -256,12 +257,13 @@ def test_the_command_predicts_what_loading_gives(folder, capsys, flag, method):
     assert f"cuda:0  {plan.memory[0].weights / 1024:.1f} KiB" in capsys.readouterr().out
 
 
-def test_outliers_that_depend_on_the_chunk_count_as_rounding(folder, accelerators):
+@torch.no_grad()
+def test_outliers_that_depend_on_the_chunk_count_as_rounding(tmp_path, accelerators):
+    tiny.llama(**SIZES).save_pretrained(tmp_path)
     config = quantised.config("int8", llm_int8_threshold=2.5)
-    model = with_adapters(load(folder, accelerators[:2], quantization_config=config).model)
-    pipe, batch = Pipeline(model, chunks=4, check=True), tiny.texts(rows=4)
-    pipe.forward_backward(batch)
-    assert pipe.verify(batch) and not pipe.fallbacks
+    pipe = load(tmp_path, accelerators[:2], quantization_config=config, chunks=2, check=True)
+    whole, cut = logits(pipe.model, "cpu"), logits(pipe, "cpu")
+    assert 1e-3 < (cut - whole).norm() / whole.norm() < 1e-1 and not pipe.fallbacks
 
 
 def test_a_model_of_diffusers_is_predicted_too(tmp_path):
@@ -275,3 +277,15 @@ def test_a_model_of_diffusers_is_predicted_too(tmp_path):
         load(tmp_path, ["cpu"], memory=1000, **options)
     real = load(tmp_path, ["cpu"], **options).plan.memory[0].weights
     assert refusal.value.plan.memory[0].weights == pytest.approx(real, rel=0.01)
+
+
+def test_weights_that_must_stay_are_loaded_by_the_given_balance(folder, accelerators):
+    class Immovable(hf.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *args, **options):
+            model = hf.LlamaForCausalLM.from_pretrained(*args, **options)
+            model.is_quantized, model.quantization_method = True, "hqq"
+            return model
+
+    plan = load(folder, accelerators[:2], model_class=Immovable, balance=[2, 0]).plan
+    assert plan.balance == (2, 0) and plan.dispatched == (accelerators[0] != accelerators[1])

@@ -30,7 +30,7 @@ def scales_following(
     if not layers or weight.device == device:
         yield
         return
-    # Its kernels for accelerators would misread that layout, and its own way back does not restore the scales.
+    # Other kernels would misread that layout, and bitsandbytes' own way back does not restore the scales.
     if getattr(vars(weight).get("quant_state"), "packing_format_for_cpu", False):
         raise ValueError(
             "bitsandbytes has repacked the 4-bit weights for inference on the CPU, so they cannot move to "
