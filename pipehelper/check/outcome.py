@@ -91,6 +91,8 @@ def tolerance_for(model: nn.Module, plan: Plan, dtypes: Iterable[torch.dtype]) -
     dtypes |= {
         getattr(module, "compute_dtype", torch.float64) for module in model.modules()
     }  # as in bitsandbytes
+    if any("SCB" in vars(parameter) for parameter in model.parameters()):
+        dtypes.add(torch.bfloat16)  # LLM.int8 rounds inputs to 8 bits, but for columns that all rows choose
     uses_cudnn = any(isinstance(each, nn.RNNBase) or hasattr(each, "kernel_size") for each in model.modules())
     on_cuda = any(device.type == "cuda" for device in plan.devices)
     if on_cuda and (uses_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32"):

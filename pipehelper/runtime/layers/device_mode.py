@@ -19,6 +19,7 @@ from pipehelper import _torch
 from pipehelper.batch import leaves, map_tensors
 from pipehelper.batch.containers import is_cache
 from pipehelper.batch.tree import SCALARS
+from pipehelper.placement.quantised import is_bitsandbytes
 from pipehelper.runtime.context import ChunkContext, LayerCall, LayerHook, Proceed, thread
 from pipehelper.runtime.layers.custom_functions import send_gradients_home
 from pipehelper.runtime.layers.patches import as_called
@@ -167,6 +168,10 @@ def _is_exempt(cls: type, args: Any) -> bool:
 
 
 def _device_for_function(context: ChunkContext, operands: Sequence[Tensor]) -> torch.device:
+    # A packed weight cannot be copied, since its scales reach the function inside an object of their own.
+    weights = (x if (base := _torch.base_of(x)) is None else base for x in operands)
+    if (packed := next(filter(is_bitsandbytes, weights), None)) is not None:
+        return packed.device
     # A fused head moves its input to its weight. But a tied one lies with the embedding, in another stage.
     if not operands or (any(x in context.config.shared for x in operands) and not context.in_checkpoint()):
         return context.device

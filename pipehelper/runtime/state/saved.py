@@ -168,7 +168,7 @@ def _differences(table: Table, before: Any) -> Iterator[tuple[str, Any]]:
         return
     if isinstance(now, dict):
         for key in before | now:
-            if not are_equal(before.get(key, ABSENT), now.get(key, ABSENT)):
+            if not are_equal(before.get(key, ABSENT), now.get(key, ABSENT)) and not table.is_scratch(key):
                 yield qualify(table.name, key), now.get(key)
     elif not are_equal(tuple(before), tuple(now)):
         yield table.name, now

@@ -88,7 +88,7 @@ class _Held:
         how = How.ITEMS if table.owner is None else How.REGISTERED if self.is_registry else How.SET
         for key in old | now:
             was, value = old.get(key, (id(ABSENT), ABSENT)), now.get(key, ABSENT)
-            if not _is_unchanged(was, value):
+            if not _is_unchanged(was, value) and not table.is_scratch(key):
                 is_plain = how is How.SET and all(x is ABSENT or type(x) in SCALARS for x in (was[1], value))
                 is_callback = type(was[1]) is type(value) is FunctionType and not self.is_modules
                 name, plain_key = qualify(table.name, key), key if is_plain else None

@@ -73,6 +73,10 @@ class Table(NamedTuple):
             return self.via
         return Attribute(qualify(self.name, key), key, self.owner, self.module)
 
+    def is_scratch(self, key: Any) -> bool:
+        """An 8-bit layer of bitsandbytes sets these in each call or replay, and reads them only there."""
+        return key in ("idx", "is_training") and type(self.owner and self.owner()).__name__ == "MatmulLtState"
+
 
 class Place(NamedTuple):
     """Where a value is kept. For a sequence, `table.live` is a copy, by position."""
