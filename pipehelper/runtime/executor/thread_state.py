@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from pipehelper import _torch
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 class ThreadState:
@@ -59,6 +67,11 @@ class ThreadState:
         """Take on the caller's streams, and this worker's share of the caller's intra-op threads."""
         for stream in self.streams:
             torch.accelerator.set_stream(stream)
+        if self.streams and not _thread.has_context:
+            # A new thread counts as being on device 0 already, so torch does not select that device, and the
+            # thread has no CUDA context. cuBLAS and cuDNN need one, and any call to the runtime binds it.
+            self.streams[-1].record_event()
+            _thread.has_context = True
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
 

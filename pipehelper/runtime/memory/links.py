@@ -24,6 +24,8 @@ from pipehelper._pickling import Stored
 from pipehelper._warn import warn
 
 _PROBE_ELEMENTS = 4096
+# Apple's GPU has no `record_stream`, without which memory cannot be lent to a second stream.
+_WITHOUT_STREAMS = frozenset({"mps"})
 
 
 class Link:
@@ -32,12 +34,21 @@ class Link:
     def __init__(self, source: torch.device, target: torch.device) -> None:
         self.source, self.target = source, target
         self.through_host = False
-        self._outgoing = None if source.type == "cpu" else torch.Stream(source)
-        self._incoming = None if target.type == "cpu" else torch.Stream(target)
-        self._streams = [stream for stream in (self._outgoing, self._incoming) if stream is not None]
+        is_plain = not _WITHOUT_STREAMS.isdisjoint((source.type, target.type))
+        ends = [] if is_plain else [end for end in dict.fromkeys((source, target)) if end.type != "cpu"]
+        streams = {end: torch.Stream(end) for end in ends}
+        self._outgoing, self._incoming = streams.get(source), streams.get(target)
+        self._streams = list(streams.values())
 
-    def start(self, tensors: Sequence[Tensor], ready: torch.Event | None) -> tuple[list[Tensor], torch.Event]:
-        """Queue copies behind `ready`, or else behind the source's work. The event is their arrival."""
+    def start(
+        self, tensors: Sequence[Tensor], ready: torch.Event | None
+    ) -> tuple[list[Tensor], torch.Event | None]:
+        """Queue copies behind `ready`, or else behind the source's work. The event is their arrival.
+
+        A link without streams has made its copies by the time that it returns, and gives no event.
+        """
+        if not self._streams:
+            return self._copy_all(tensors), None
         if self._outgoing is not None:
             ready = ready or torch.accelerator.current_stream(self.source.index).record_event()
             self._outgoing.wait_event(ready)
@@ -55,8 +66,10 @@ class Link:
             torch.accelerator.set_device_index(index)
         return copies, self._streams[-1].record_event()
 
-    def finish(self, copies: Sequence[Tensor], arrival: torch.Event) -> None:
+    def finish(self, copies: Sequence[Tensor], arrival: torch.Event | None) -> None:
         """Make what the target queues from now on wait for `copies`."""
+        if arrival is None:
+            return
         if self._incoming is None:
             arrival.synchronize()  # the host is the target
             return
@@ -85,13 +98,13 @@ class Link:
             return list(map(self._copy, tensors))
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        if self._outgoing is None:
-            # Pinned memory would be read after we return, when its owner may be refilling it.
-            tensor = tensor.clone() if tensor.is_pinned() else tensor
-        elif self.through_host:
+        # Pinned memory would be read after we return, when its owner may be refilling it. Waiting for that
+        # upload is quicker than a copy on the host, because the link's stream never waits for compute.
+        waits = not self._streams or (self._outgoing is None and tensor.is_pinned())
+        if self._outgoing is not None and self.through_host:
             tensor = tensor.to("cpu", non_blocking=True)  # lands in pinned memory
             self._outgoing.synchronize()
-        return tensor.to(self.target, non_blocking=True)
+        return tensor.to(self.target, non_blocking=not waits)
 
 
 class Links(Stored):
@@ -181,7 +194,6 @@ class _TransferState:
         self.differentiable = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
         self._gradients: Transfer | None = None
         self._has_gradient = [False] * len(tensors)
-        self._arrival: torch.Event | None
         # Detached, because the two autograd nodes stand for the copy.
         self._copies, self._arrival = link.start(
             [t.detach() if t.requires_grad else t for t in tensors], ready
