@@ -9,7 +9,6 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # nothing here needs it
@@ -19,24 +18,24 @@ with warnings.catch_warnings():
 from pipehelper import Pipeline
 from pipehelper._text import read_text
 from pipehelper.cli.arguments import count, device_list
-from pipehelper.cli.demo_model import TOLERANCE, LanguageModel, gradient_difference, next_token_loss, sample
+from pipehelper.cli.demo_model import (
+    TOLERANCE,
+    LanguageModel,
+    gradient_difference,
+    next_token_loss,
+    sample,
+    without_tf32,
+)
 from pipehelper.cli.demo_screen import Screen
+from pipehelper.cli.demo_size import LAYERS_PER_DEVICE, size_for
 from pipehelper.cli.demo_text import Corpus, help_topics
 from pipehelper.placement.devices import resolve_devices
 from pipehelper.placement.plan import counted
+from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
 
-
-class Size(NamedTuple):
-    width: int
-    length: int  # tokens in a row
-    rows: int  # in a chunk
-
-
-ON_CPU = Size(width=128, length=64, rows=4)
-ON_ACCELERATORS = Size(width=512, length=128, rows=8)  # smaller work would leave accelerators idle
 STEPS, SAMPLE_TOKENS = 50, 48
 
-_LAYERS_PER_DEVICE, _CHUNKS_PER_DEVICE, _MOST_DEVICES = 2, 4, 16
+_MOST_DEVICES = 16
 _PAIRS = 5  # of timed steps
 _SHORTEST_TEXT, _LONGEST_TEXT = 200, 2_000_000  # the demo never gets through more
 
@@ -64,17 +63,17 @@ def run(args: argparse.Namespace) -> int:
         source, text = "Python's help topics", help_topics()
     else:
         source, text = args.text, read_text(args.text, at_least=_SHORTEST_TEXT, max_bytes=_LONGEST_TEXT)
-    with _one_core_each(devices):
+    with _one_core_each(devices), without_tf32():
         return _demonstrate(Screen(), Corpus(text), source, devices, args.steps)
 
 
 def _demonstrate(
     screen: Screen, corpus: Corpus, source: str, devices: Sequence[torch.device], steps: int
 ) -> int:
-    size = ON_CPU if any(device.type == "cpu" for device in devices) else ON_ACCELERATORS
-    chunks = _CHUNKS_PER_DEVICE * len(devices)
+    size = size_for(devices)
+    chunks = CHUNKS_PER_DEVICE * len(devices)
     torch.manual_seed(0)
-    model = LanguageModel(len(corpus.vocabulary), size.length, size.width, _LAYERS_PER_DEVICE * len(devices))
+    model = LanguageModel(len(corpus.vocabulary), size.length, size.width, LAYERS_PER_DEVICE * len(devices))
     unsplit = copy.deepcopy(model)
     batches = iter(lambda: corpus.batch(chunks * size.rows, size.length), None)
 
@@ -105,6 +104,8 @@ def _demonstrate(
 
         screen.section("Speed")
         _show_speed(screen, pipe, unsplit, next(batches))
+        if size.is_cut_short:
+            screen.note("The chunks are small so that they fit in memory, and the host may be the limit.")
 
         screen.section("One step, as it ran")
         with pipe.profile() as profile:

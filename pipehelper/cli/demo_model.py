@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +55,21 @@ def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     return functional.cross_entropy(model(batch["ids"]).flatten(0, 1), batch["labels"].flatten())
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Multiply in full float32. Many GPU images turn on TF32, whose rounding alone can exceed `TOLERANCE`."""
+    matmul = torch.backends.cuda.matmul
+    if matmul.fp32_precision != "tf32":  # `allow_tf32` raises when it is read after the newer setting
+        yield
+        return
+    matmul.allow_tf32 = False  # this sets both
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = True
+
+
+@without_tf32()
 def gradient_difference(pipe: Pipeline, unsplit: nn.Module, batch: Mapping[str, Tensor]) -> float:
     """The largest relative difference in any parameter's gradient, from the same weights in one piece.
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from pipehelper import Pipeline
 from pipehelper._text import read_text
-from pipehelper.cli import demo, main
+from pipehelper.cli import demo, demo_size, main
+from pipehelper.cli.demo_model import Block
 from pipehelper.cli.demo_text import Corpus
 
 TEXT = "Le café était déjà fermé, dit Zoë.\nIl pleuvait [bold]encore[/] sur 東京.\n" * 8
@@ -28,8 +29,7 @@ def file(tmp_path):
 @pytest.fixture
 def run(monkeypatch, capsys, file):
     """The demo on a tiny model. It returns the status, the output in one line, and the errors."""
-    for name in ("ON_CPU", "ON_ACCELERATORS"):
-        monkeypatch.setattr(demo, name, demo.Size(width=32, length=8, rows=2))
+    monkeypatch.setattr(demo, "size_for", lambda _: demo_size.Size(width=32, length=8, rows=2))
     for name in ("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(demo, "SAMPLE_TOKENS", 4)
@@ -102,12 +102,30 @@ def test_a_terminal_gets_a_live_bar_and_one_device_no_speed_up(run, monkeypatch)
     assert "Speed-up" not in out
 
 
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_on_accelerators_a_chunk_has_the_work_that_the_library_asks_for(virtual, count):
+    devices = [torch.device("vdev", index) for index in range(count)]
+    for device in devices:
+        virtual.set_capacity(device, 24 * 2**30)
+    size = demo_size.size_for(devices)
+    with torch.device("meta"):
+        parameters = sum(parameter.numel() for parameter in Block(size.width).parameters())
+    least = count * 5e10 / 4  # float32 takes at least four times as long as the 16 bits that the floor is for
+    assert least <= size.rows * size.length * parameters < 1.1 * least
+    assert not size.is_cut_short
+
+    virtual.set_capacity(1, 2**29)
+    short = demo_size.size_for(devices)
+    assert short.is_cut_short and 0 < short.rows < size.rows
+    assert demo_size.size_for([devices[0], torch.device("cpu")]) == (128, 64, 4, False)
+
+
 def test_the_command_needs_only_torch_and_rich(run_python):
     program = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["numpy", "transformers", "accelerate", "safetensors"]))
-from pipehelper.cli import demo
-demo.ON_CPU, demo.SAMPLE_TOKENS = demo.Size(32, 8, 1), 10
+from pipehelper.cli import demo, demo_size
+demo_size.ON_CPU, demo.SAMPLE_TOKENS = demo_size.Size(32, 8, 1), 10
 sys.argv[1:] = ["demo", "--steps", "2"]
 runpy.run_module("pipehelper", run_name="__main__")
 """

@@ -5,6 +5,7 @@ import torch
 
 from pipehelper import __version__
 from pipehelper.cli import doctor, main
+from pipehelper.cli.demo_model import Block
 
 
 @pytest.fixture
@@ -82,3 +83,14 @@ def test_an_error_is_reported_and_the_other_checks_still_run(run, virtual):
     assert status == 1
     assert lines["vdev:1 -> vdev:0"].startswith("FAILED: RuntimeError")
     assert lines["pipelined step"].startswith("ok")
+
+
+def test_the_step_is_checked_without_tf32(run, monkeypatch, request):
+    matmul, seen, forward = torch.backends.cuda.matmul, set(), Block.forward
+    monkeypatch.setattr(Block, "forward", lambda *args: seen.add(matmul.fp32_precision) or forward(*args))
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")  # torch has read it already, to this effect:
+    matmul.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
+    status, out, _ = run(["cpu"])
+    assert (status, seen, matmul.fp32_precision) == (0, {"ieee"}, "tf32")
+    assert "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE '1'" in out
