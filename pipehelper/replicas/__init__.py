@@ -1,6 +1,7 @@
 """Several pipelines that train one model, each on its own part of the batch. Private."""
 
+from pipehelper.replicas.channel import RELAY_BYTES
 from pipehelper.replicas.replicas import Replicas, has_no_rows
 from pipehelper.replicas.startup import Startup
 
-__all__ = ["Replicas", "Startup", "has_no_rows"]
+__all__ = ["RELAY_BYTES", "Replicas", "Startup", "has_no_rows"]

@@ -111,24 +111,31 @@ class Message:
                 piece.zero_()
             else:  # divide before summing, because a sum in half precision could overflow
                 torch.div(gradient.to_dense(), channel.size, out=piece)
-        self._flat = flat.to(bucket.send_device)
-        self._work: Work | None = None
+        self._flat = flat
+        self._sending: tuple[Tensor, Work] | None = None
+
+    @property
+    def relayed_bytes(self) -> int:
+        """What it takes up on another device than its own, from `send` until `wait`."""
+        return 0 if self._flat.device == self.bucket.send_device else self._flat.nbytes
 
     def send(self) -> None:
-        self._work = self._channel.start_sum(self._flat)
+        sent = self._flat.to(self.bucket.send_device)
+        self._sending = sent, self._channel.start_sum(sent)
 
     def wait(self) -> None:
-        if self._work is not None:
-            self._channel.wait(self._work)
+        """Have the mean on the bucket's own device."""
+        if self._sending is not None:
+            (sent, work), self._sending = self._sending, None
+            self._channel.wait(work)
+            if sent is not self._flat:
+                self._flat.copy_(sent)
 
     @torch.no_grad()
     def deliver(self, wanted: set[Tensor]) -> None:
         """Write the means into the `.grad` of the `wanted` parameters."""
         self.wait()
-        parameters = self.bucket.parameters
-        for parameter, mean in zip(
-            parameters, self._pieces(self._flat.to(parameters[0].device)), strict=True
-        ):
+        for parameter, mean in zip(self.bucket.parameters, self._pieces(self._flat), strict=True):
             if parameter in wanted:
                 if parameter.grad is None or parameter.grad.layout is not torch.strided:
                     parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)

@@ -14,6 +14,8 @@ from torch import distributed as dist
 from pipehelper.placement.devices import CPU
 
 BUCKET_BYTES = 25 << 20
+RELAY_BYTES = 4 * BUCKET_BYTES
+"""The most that one device holds of the other devices' buckets, unless a single bucket is larger."""
 
 
 def check_group(group: Any) -> None:

@@ -10,6 +10,7 @@ source's version. What has changed by the end, on any replica, is sent again, an
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from pipehelper import _torch
 from pipehelper.replicas.buckets import Bucket, Layout, Message, average_sparse
-from pipehelper.replicas.channel import Channel
+from pipehelper.replicas.channel import RELAY_BYTES, Channel
 
 Parts = Callable[[Tensor], Sequence[Tensor]]
 
@@ -31,6 +32,7 @@ class Reduction:
         self._channel, self._layout = channel, layout
         self._messages: list[Message | None] = [None] * len(layout.early)
         self._sent = 0
+        self._relayed: deque[Message] = deque()
         self._copied: dict[Tensor, tuple[Tensor | None, int | None]] = {}
         self._lock = threading.Lock()
 
@@ -66,7 +68,7 @@ class Reduction:
             for bucket in self._layout.buckets(parameter for parameter in late if parameter in dense)
         ]
         for message in last:
-            message.send()
+            self._send(message)
         for message in filter(None, self._messages):
             message.deliver(dense.difference(late))
         for message in last:
@@ -93,8 +95,16 @@ class Reduction:
             if self._messages[index] is None:
                 self._messages[index] = self._copy(self._layout.early[index], parts)
             while self._sent < len(self._messages) and (due := self._messages[self._sent]) is not None:
-                due.send()
+                self._send(due)
                 self._sent += 1
+
+    def _send(self, message: Message) -> None:
+        """Where one device sends for all, the oldest buckets go home first, or it would hold them all."""
+        if message.relayed_bytes:
+            self._relayed.append(message)
+            while len(self._relayed) > 1 and sum(each.relayed_bytes for each in self._relayed) > RELAY_BYTES:
+                self._relayed.popleft().wait()
+        message.send()
 
     def _is_copied(self, parameter: Tensor) -> bool:
         if parameter not in self._copied:

@@ -145,6 +145,32 @@ def test_on_accelerators(group):
     assert not vdev.take_races()
 
 
+@pytest.mark.usefixtures("virtual")
+@on_ranks(2)
+def test_a_device_that_sends_for_all_holds_only_a_window_of_their_buckets(group):
+    """As under NCCL with `device_id=`. The device is one without a stage, so all that it holds is buckets."""
+    hub, layer_bytes = torch.device("vdev:7"), 4 * (64 * 64 + 64)
+    pipe, reference = replicate(mlp(12, 64), group, ["vdev:0", "vdev:1", "vdev:2"])
+    batch = pairs(width=64)
+
+    def start_sum(channel, tensor):  # gloo knows no virtual devices
+        dist.all_reduce(total := tensor.cpu(), group=group)
+        tensor.copy_(total)
+        return mock.Mock()
+
+    torch.accelerator.reset_peak_memory_stats(hub)
+    with (
+        mock.patch.object(Channel, "start_sum", start_sum),
+        mock.patch.object(Channel, "send_device", return_value=hub),
+        mock.patch("pipehelper.replicas.channel.BUCKET_BYTES", layer_bytes),
+        mock.patch("pipehelper.replicas.reduction.RELAY_BYTES", 2 * layer_bytes),
+    ):
+        assert_step(pipe, reference, batch, share(batch, group), squared_error)
+    peak = torch.accelerator.max_memory_allocated(hub)
+    assert 2 * layer_bytes <= peak < 3 * layer_bytes, f"{peak / layer_bytes} of the 12 buckets"
+    assert not vdev.take_races()
+
+
 @pytest.mark.parametrize("nothing", ["labels", "rows", "batch"])
 @on_ranks(3)
 def test_a_replica_with_nothing_to_score(group, nothing):
