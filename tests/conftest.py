@@ -5,33 +5,79 @@ import itertools
 import os
 import subprocess
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import hypothesis
 import pytest
 import torch
 
-from tests import vdev
+from tests import optional, vdev
+from tests.self_link import self_links
 
 ROOT = Path(__file__).parents[1]
+ACCELERATORS = 4
 WHY_NO_VDEV = pytest.StashKey[str]()
 
-hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("repeatable")
+with suppress(ModuleNotFoundError):
+    import hypothesis
+
+    hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--devices", help="real accelerators to use for the virtual ones, as in cuda:0,cuda:1")
+    parser.addoption("--devices", help="the accelerators to use, as in cuda:0,cuda:1; default: virtual ones")
+
+
+def named_devices(config):
+    return names.split(",") if (names := config.getoption("--devices")) else []
 
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    names = named_devices(config)
     # Not in a fixture: autograd counts the devices once, at the first backward() of the process.
-    if not config.getoption("--devices"):
+    if not names:
         try:
             vdev.install(8)
         except vdev.NoCompiler as error:
             config.stash[WHY_NO_VDEV] = str(error)
+    elif names[0].startswith("vdev"):  # they stand in for the cards of a machine that has just these
+        vdev.install(len(set(names)))
+    else:  # the tests compare with the CPU, and TF32 keeps only three digits
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    if 0 < len(set(names)) < ACCELERATORS:
+        stack = ExitStack()
+        stack.enter_context(self_links())
+        config.add_cleanup(stack.close)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return optional.Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return optional.forbid_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return optional.forbid_skip_in_ci((yield))
+
+
+def pytest_itemcollected(item):
+    """Mark the tests that `--devices` moves to real cards, and skip those that need more than it names."""
+    fixtures = getattr(item, "fixturenames", ())
+    has_them = "accelerators" in fixtures
+    if "devices" in fixtures and hasattr(item, "callspec"):
+        has_them |= item.callspec.params.get("devices") == "accelerators"
+    if not has_them or "virtual" in fixtures:
+        return
+    item.add_marker("accelerators")
+    marker = item.get_closest_marker("distinct_devices")
+    if marker is not None and 0 < len(set(named_devices(item.config))) < marker.args[0]:
+        item.add_marker(pytest.mark.skip(f"needs {marker.args[0]} distinct devices"))
 
 
 def pytest_collection_finish():
@@ -47,12 +93,16 @@ def _seed():
 def virtual(request):
     """The vdev module, for its log and faults. The test fails if it leaves a race behind."""
     if request.config.getoption("--devices"):
-        pytest.skip("needs virtual devices, and --devices names real ones")
+        pytest.skip("needs the default virtual devices, and --devices names others")
     if reason := request.config.stash.get(WHY_NO_VDEV, None):
         if os.environ.get("CI") == "true":
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
     yield vdev
+    fail_on_races()
+
+
+def fail_on_races():
     gc.collect()  # a missing record_stream shows when the memory is freed
     for index in range(torch.accelerator.device_count()):
         vdev.set_capacity(index, 0)
@@ -63,11 +113,13 @@ def virtual(request):
 
 @pytest.fixture
 def accelerators(request):
-    """Four accelerators. Real ones repeat when there are fewer."""
-    if names := request.config.getoption("--devices"):
-        return [torch.device(name) for name in itertools.islice(itertools.cycle(names.split(",")), 4)]
-    request.getfixturevalue("virtual")
-    return [torch.device("vdev", index) for index in range(4)]
+    """Four accelerators. Those of `--devices` repeat when there are fewer, and get links to themselves."""
+    if not (names := named_devices(request.config)):
+        request.getfixturevalue("virtual")
+        return [torch.device("vdev", index) for index in range(ACCELERATORS)]
+    if names[0].startswith("vdev"):
+        request.addfinalizer(fail_on_races)
+    return [torch.device(name) for name in itertools.islice(itertools.cycle(names), ACCELERATORS)]
 
 
 @pytest.fixture(params=["cpu", "accelerators"])

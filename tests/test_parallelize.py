@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pipehelper import Chunks, Pipeline, Whole, parallelize
+from tests import versions
 from tests.integrations import tiny
 from tests.overlap import overlapping, recorded
 from tests.runtime.probes import worker_threads
@@ -241,7 +242,8 @@ def test_transformers_generates_trains_and_saves(devices, tmp_path):
     assert_trains_alike(model, plain, tiny.texts(), tiny.own_loss)
     outputs = [each(ids := torch.arange(12).view(4, 3), use_cache=True) for each in (model, plain)]
     torch.testing.assert_close(
-        model(ids[:, :1], cache=outputs[0].cache).logits, plain(ids[:, :1], cache=outputs[1].cache).logits
+        model(ids[:, :1], **versions.with_cache(versions.cache_of(outputs[0]))).logits,
+        plain(ids[:, :1], **versions.with_cache(versions.cache_of(outputs[1]))).logits,
     )
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(hf.LlamaForCausalLM.from_pretrained(tmp_path).state_dict(), plain.state_dict())

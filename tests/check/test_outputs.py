@@ -2,7 +2,6 @@
 
 import copy
 
-import diffusers
 import peft
 import pytest
 import torch
@@ -10,6 +9,7 @@ import transformers as hf
 from torch import nn
 from torch.nn import functional
 
+from tests import versions
 from tests.check.test_losses import CPU, UNCUT, Penalty
 from tests.check.tools import assert_calls_match, assert_steps_match, checked, said
 from tests.integrations import tiny
@@ -144,9 +144,9 @@ def test_a_language_model_with_its_loss_cache_and_hidden_states(devices):
 def test_decoding_on_from_a_cache(devices):
     model, ids = tiny.llama().eval(), tiny.texts(rows=8)["input_ids"]
     expected, pipe = model(ids).logits[:, -1], checked(model, devices)
-    cache = pipe(ids[:, :-1], use_cache=True).cache
+    cache = versions.cache_of(pipe(ids[:, :-1], use_cache=True))
     with pytest.warns(UserWarning, match="given a cache"):
-        assert_close(pipe(ids[:, -1:], cache=cache).logits[:, -1], expected)
+        assert_close(pipe(ids[:, -1:], **versions.with_cache(cache)).logits[:, -1], expected)
     assert cache.get_seq_length() == ids.shape[1]
 
 
@@ -154,7 +154,7 @@ def test_decoding_on_from_a_cache(devices):
 def test_flux_needs_no_markers(accelerators, count):
     """With six rows, `txt_ids` looks as if it had them."""
     sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": [4, 4, 8]}
-    model = diffusers.FluxTransformer2DModel(
+    model = pytest.importorskip("diffusers").FluxTransformer2DModel(
         1, 4, num_layers=1, num_single_layers=3, joint_attention_dim=32, pooled_projection_dim=32, **sizes
     )
     call = {

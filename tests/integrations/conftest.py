@@ -1,6 +1,7 @@
 import pytest
 import torch
-import transformers as hf
+
+hf = pytest.importorskip("transformers")
 
 
 @pytest.fixture

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-import nbclient
-import nbformat
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
 
 def run_each_cell_twice(folder, settings):
     """What each run of a code cell printed. `settings` is code to run after the first cell."""
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(ROOT / "examples" / "pipeline.ipynb", as_version=4)
     nbformat.validate(notebook)
     first, *rest = [cell.source for cell in notebook.cells if cell.cell_type == "code"]

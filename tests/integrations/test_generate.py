@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 
 from pipehelper import Along, Chunks, Pipeline, Whole
+from tests import versions
 from tests.integrations import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -40,7 +41,10 @@ def test_tokens_are_the_plain_models_and_each_cache_is_with_its_layer(accelerato
     assert torch.equal(output.sequences, expected.sequences)
     torch.testing.assert_close(output.scores, expected.scores, rtol=1e-4, atol=1e-4)
     layers = next(m for m in pipe.model.get_decoder().children() if isinstance(m, torch.nn.ModuleList))
-    halves = [getattr(output.cache, f"{kind}_attention_cache", output.cache) for kind in ("self", "cross")]
+    halves = [
+        getattr(versions.cache_of(output), f"{kind}_attention_cache", versions.cache_of(output))
+        for kind in ("self", "cross")
+    ]
     for half in halves:
         assert [layer.keys.device for layer in half.layers] == layer_devices(layers)
 
@@ -132,10 +136,13 @@ def test_the_callers_cache_is_used_and_extended(accelerators, kind, filled_by):
     cache = hf.DynamicCache(config=plain.config) if kind == "dynamic" else hf.StaticCache(plain.config, 12)
     if filled_by != "nobody":
         with torch.no_grad():
-            (plain if filled_by == "the plain model" else pipe.model)(ids[:, :4], cache=cache)
+            (plain if filled_by == "the plain model" else pipe.model)(
+                ids[:, :4], **versions.with_cache(cache)
+            )
 
     assert torch.equal(
-        pipe.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, **SHORT), expected
+        pipe.generate(ids, attention_mask=torch.ones_like(ids), **versions.with_cache(cache), **SHORT),
+        expected,
     )
     assert cache.get_seq_length() == 6 + 4 - 1
     assert [layer.keys.device for layer in cache.layers] == layer_devices(pipe.model.model.layers)
@@ -145,10 +152,10 @@ def test_a_cache_joined_from_chunks_carries_on(accelerators):
     plain, pipe = placed(tiny.llama, accelerators)
     prompts = tiny.prompts(rows=3)
     with torch.no_grad():
-        cache = pipe(**{name: value[:, :4] for name, value in prompts.items()}).cache
-        expected_cache = plain(**{name: value[:, :4] for name, value in prompts.items()}).cache
-    expected = plain.generate(**prompts, cache=expected_cache, **SHORT)
-    assert torch.equal(pipe.generate(**prompts, cache=cache, **SHORT), expected)
+        cache = versions.cache_of(pipe(**{name: value[:, :4] for name, value in prompts.items()}))
+        expected_cache = versions.cache_of(plain(**{name: value[:, :4] for name, value in prompts.items()}))
+    expected = plain.generate(**prompts, **versions.with_cache(expected_cache), **SHORT)
+    assert torch.equal(pipe.generate(**prompts, **versions.with_cache(cache), **SHORT), expected)
 
 
 def test_a_static_cache_for_a_prefill_in_pieces_is_spread_too(accelerators):
@@ -156,7 +163,9 @@ def test_a_static_cache_for_a_prefill_in_pieces_is_spread_too(accelerators):
     options = {**tiny.prompts(), **SHORT, "cache_implementation": "static", "prefill_chunk_size": 4}
     output = pipe.generate(**options, return_dict_in_generate=True)
     assert torch.equal(output.sequences, plain.generate(**options))
-    assert [layer.keys.device for layer in output.cache.layers] == layer_devices(pipe.model.model.layers)
+    assert [layer.keys.device for layer in versions.cache_of(output).layers] == layer_devices(
+        pipe.model.model.layers
+    )
 
 
 @pytest.mark.parametrize("in_a_config", [False, True])

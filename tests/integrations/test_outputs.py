@@ -9,6 +9,7 @@ import transformers as hf
 
 from pipehelper import Chunks, Pipeline
 from pipehelper.batch import map_tensors, named_leaves
+from tests import versions
 from tests.integrations import tiny
 from tests.support import assert_same_gradients
 
@@ -36,7 +37,7 @@ def test_loss_hidden_states_attentions_and_caches(devices, build):
     pipe = placed(plain, devices)
     expected = plain(**batch, **EVERYTHING, use_cache=True)
     expected.loss.backward()
-    assert {"loss", "logits", "cache", "attentions", "hidden_states"} <= {
+    assert {"loss", "logits", versions.CACHE, "attentions", "hidden_states"} <= {
         key.removeprefix("decoder_") for key in expected
     }
     assert len(expected.get("attentions") or expected.decoder_attentions) == 4
@@ -63,7 +64,7 @@ def test_outputs_go_to_the_inputs_device_and_caches_stay_with_their_layers(accel
         accelerators[1]
     }
     homes = [next(layer.parameters()).device for layer in pipe.model.model.layers]
-    assert [layer.keys.device for layer in output.cache.layers] == homes
+    assert [layer.keys.device for layer in versions.cache_of(output).layers] == homes
 
 
 def test_a_joined_sliding_cache_carries_on(accelerators):
@@ -73,7 +74,7 @@ def test_a_joined_sliding_cache_carries_on(accelerators):
     )
     pipe = placed(plain, accelerators)
     with torch.no_grad():
-        logits = pipe.model(ids[:, 6:], cache=pipe(ids[:, :6]).cache).logits
+        logits = pipe.model(ids[:, 6:], **versions.with_cache(versions.cache_of(pipe(ids[:, :6])))).logits
         torch.testing.assert_close(logits, plain(ids).logits[:, 6:], rtol=1e-4, atol=1e-4)
 
 
@@ -81,9 +82,11 @@ def test_a_cache_as_an_input_needs_one_for_each_chunk(accelerators):
     plain, ids = tiny.llama(), torch.randint(3, tiny.VOCABULARY, (6, 4))
     pipe = placed(plain, accelerators)
     with pytest.raises(TypeError, match=r"DynamicCache.*Chunks"):
-        pipe(ids, cache=hf.DynamicCache())
+        pipe(ids, **versions.with_cache(hf.DynamicCache()))
     with torch.no_grad():
-        output = pipe(ids, cache=Chunks([hf.DynamicCache(config=plain.config) for _ in range(2)]))
+        output = pipe(
+            ids, **versions.with_cache(Chunks([hf.DynamicCache(config=plain.config) for _ in range(2)]))
+        )
         assert_same(output, plain(ids))
 
 

@@ -9,6 +9,7 @@ import transformers as hf
 from torch.nn import functional
 
 from pipehelper import Pipeline
+from tests import versions
 from tests.integrations import tiny
 from tests.support import assert_same_gradients, assert_trains_like_unsplit, gradients
 
@@ -23,7 +24,7 @@ def lora(model, **options):
 
 
 def checkpointed(model, reentrant):
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    versions.enable_checkpointing(model, {"use_reentrant": reentrant})
     model.enable_input_require_grads()
     return model
 

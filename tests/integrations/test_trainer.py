@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from pipehelper import Pipeline
 from pipehelper.integrations.transformers import PipelineTrainer
+from tests import versions
 from tests.integrations import tiny
 from tests.integrations.trainers import classes, logged, rows_of, texts, weights
 
@@ -320,7 +321,7 @@ def test_the_stock_trainers_checkpoint_resumes_and_the_best_model_is_loaded(
 
 
 def test_the_trainers_own_activation_checkpointing(compare, accelerators):
-    compare(tiny.llama(), texts(), accelerators, {"activation_checkpointing": True})
+    compare(tiny.llama(), texts(), accelerators, {versions.CHECKPOINTING: True})
 
 
 def test_several_gpus_neither_multiply_the_batch_nor_bring_in_data_parallel(arguments):

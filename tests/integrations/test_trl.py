@@ -13,6 +13,7 @@ import trl
 
 from pipehelper import parallelize
 from pipehelper.integrations.transformers import attach
+from tests import versions
 from tests.integrations import tiny
 from tests.integrations.trainers import assert_same_run, weights
 from tests.overlap import overlapping
@@ -114,7 +115,7 @@ def test_sft_without_padding(sft, accelerators, shape, setting):
 def test_sft_offloads_activations(arguments, accelerators, virtual):
     def train(offloads):
         torch.manual_seed(0)
-        settings = {**ONE_ROW, "activation_offloading": offloads, "activation_checkpointing": False}
+        settings = {**ONE_ROW, "activation_offloading": offloads, versions.CHECKPOINTING: False}
         args = arguments(accelerators[0], trl.SFTConfig, **settings, bf16=False)
         model = tiny.llama(hidden_size=64, intermediate_size=256)
         trainer = trl.SFTTrainer(model, args, train_dataset=table("text"), processing_class=tiny.tokenizer())

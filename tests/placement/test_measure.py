@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 from pipehelper.placement import is_measuring, make_plan
+from tests import versions
 from tests.placement.models import Block, llama, squared, stack, tokens, where
 
 TWO = ["cpu"] * 2
@@ -84,7 +85,7 @@ def test_the_models_own_checkpointing_is_counted():
         dict(example=tokens(8, 64), chunks=8, schedule="gpipe", optimizer="sgd"),
     )
     plain = make_plan(model, TWO, **options)
-    model.activation_checkpointing_enable()
+    versions.enable_checkpointing(model)
     assert make_plan(model, TWO, **options).memory[0].activations < plain.memory[0].activations / 3
 
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from tests import versions
 from tests.support import assert_same_gradients, assert_trains_like_unsplit, tokens
 from tests.training.test_precision import Casts
 from tests.training.tools import assert_close, effects_of_steps, pipeline
@@ -70,7 +71,7 @@ def test_recomputing_changes_nothing_with_dropout_and_a_cache(devices, build):
     for how in ("kept", "ours", "reentrant", "not reentrant"):
         twin = copy.deepcopy(model)
         if "reentrant" in how:
-            twin.activation_checkpointing_enable({"use_reentrant": how == "reentrant"})
+            versions.enable_checkpointing(twin, {"use_reentrant": how == "reentrant"})
         pipe = pipeline(twin, devices[:2], chunks=2, schedule="1f1b", recompute=how == "ours")
         runs.append(effects_of_steps(pipe, batches, None))
         assert_close(runs[-1], runs[0])
@@ -79,7 +80,7 @@ def test_recomputing_changes_nothing_with_dropout_and_a_cache(devices, build):
 def test_recomputing_adds_to_a_cache_once(devices):
     def continued(model, batch):
         cache = model(batch["input_ids"]).past_key_values
-        loss = model(**batch, cache=cache).loss
+        loss = model(**batch, **versions.with_cache(cache)).loss
         caches.append(cache)
         return loss
 
@@ -91,7 +92,7 @@ def test_recomputing_adds_to_a_cache_once(devices):
 def test_checkpointing_that_is_switched_on_between_steps(devices):
     pipe, batches = pipeline(gpt2(0.2), devices[:2], chunks=2), [text()] * 2
     expected = effects_of_steps(pipe, batches, None)
-    pipe.model.activation_checkpointing_enable()
+    versions.enable_checkpointing(pipe.model)
     assert_close(effects_of_steps(pipe, batches, None), expected)
 
 
