@@ -34,6 +34,8 @@ def named_devices(config):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "accelerators: runs on the cards that --devices names; set for you")
+    config.addinivalue_line("markers", "distinct_devices(n): skips where --devices names fewer than n cards")
     torch.set_num_threads(1)
     names = named_devices(config)
     # Not in a fixture: autograd counts the devices once, at the first backward() of the process.
@@ -78,6 +80,19 @@ def pytest_itemcollected(item):
     marker = item.get_closest_marker("distinct_devices")
     if marker is not None and 0 < len(set(named_devices(item.config))) < marker.args[0]:
         item.add_marker(pytest.mark.skip(f"needs {marker.args[0]} distinct devices"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """After an illegal access every later call of the process fails, so have xdist start a new one."""
+    result = yield
+    if hasattr(item.config, "workerinput") and item.get_closest_marker("accelerators"):
+        try:
+            for name in named_devices(item.config):
+                torch.accelerator.synchronize(name)
+        except RuntimeError:
+            os._exit(1)
+    return result
 
 
 def pytest_collection_finish():

@@ -11,6 +11,8 @@ def arguments(tmp_path, monkeypatch):
     monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cpu")  # safetensors knows no virtual devices
 
     def make(device, kind=hf.TrainingArguments, **options):
+        if options.get("fp16") and device.type == "vdev":  # older releases go by a list of real devices
+            pytest.importorskip("accelerate", minversion="1.16")
         monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(device))
         defaults = {
             "output_dir": tmp_path,

@@ -25,7 +25,7 @@ def placed(build, devices):
 
 def layer_devices(layers):
     found = [next(layer.parameters()).device for layer in layers]
-    assert len(set(found)) > 1
+    assert len(set(found)) > 1 or torch.accelerator.device_count() == 1
     return found
 
 

@@ -24,6 +24,15 @@ def test_it(request, monkeypatch, ci):
 """
 
 ON_REAL_DEVICES = """
+import pytest
+
+@pytest.mark.distinct_devices(3)
+def test_three(accelerators):
+    raise AssertionError
+
+def test_without_devices():
+    raise AssertionError
+
 def test_devices(accelerators):
     assert list(map(str, accelerators)) == ["cuda:0", "cuda:1", "cuda:0", "cuda:1"]
 
@@ -57,4 +66,14 @@ def test_a_missing_compiler_is_a_skip_but_in_ci_a_failure(run_pytest, tmp_path):
 
 
 def test_the_devices_option(run_pytest):
-    assert "1 passed, 1 skipped" in run_pytest(ON_REAL_DEVICES, "--devices=cuda:0,cuda:1")
+    report = run_pytest(ON_REAL_DEVICES, "--devices=cuda:0,cuda:1", "-m", "accelerators")
+    assert "1 passed, 1 skipped, 2 deselected" in report
+    assert "needs 3 distinct devices" in report
+
+
+@pytest.mark.parametrize(("ci", "outcome"), [("false", "2 skipped, 1 error"), ("true", "1 failed, 2 errors")])
+def test_an_absent_package_is_a_skip_but_in_ci_a_failure(run_pytest, tmp_path, ci, outcome):
+    (tmp_path / "test_top.py").write_text("import absent_package")
+    (tmp_path / "test_wrong.py").write_text("import torch.absent_module")
+    source = "import pytest\ndef test_inside(): pytest.importorskip('absent_package')"
+    assert outcome in run_pytest(source, "--continue-on-collection-errors", CI=ci)

@@ -1,0 +1,3 @@
+from benchmarks.gpu.cli import main
+
+raise SystemExit(main())
