@@ -5,6 +5,7 @@ theme:
   font: false
 nav:
   - index.md
+  - parallelize.md
   - training.md
   - check.md
   - state.md
@@ -12,6 +13,8 @@ nav:
   - placement.md
   - resume.md
   - hugging-face.md
+  - diffusers.md
+  - other-tools.md
   - architectures.md
   - pipeline-helper.md
   - schedules.md

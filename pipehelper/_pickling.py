@@ -31,6 +31,8 @@ _CLASSES = {
     "generate": "runtime.instrument.methods.Generate",
     "keep placement": "runtime.instrument.methods.KeepPlacement",
     "router": "parallel._Router",
+    "move input": "helper.sequential.MoveInput",
+    "return output": "helper.sequential.ReturnOutput",
 }
 _NAMES = {f"pipehelper.{path}": name for name, path in _CLASSES.items()}
 

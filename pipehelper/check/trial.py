@@ -18,6 +18,7 @@ from pipehelper.batch import named_leaves, snapshot, tensors
 from pipehelper.batch.containers import attributes
 from pipehelper.calls import whole
 from pipehelper.check.bounds import CheckBounds
+from pipehelper.check.hooks import features_in, variables_of_hooks
 from pipehelper.check.noise import Noise, PythonGenerators, Record, Replay, Rows
 from pipehelper.check.outcome import Digest, Outcome, difference, digests, folded, tolerance_for
 from pipehelper.check.plain import WatchCopies, run_plainly, run_without_copies
@@ -45,6 +46,7 @@ class Reference:
     tolerance: float
     class_weights: Iterable[tuple[ClassWeights, int]]
     changes_batch: bool
+    hooks_keep_features: bool
     recomputes: bool = False
 
 
@@ -59,6 +61,7 @@ class Trial:
 
     Attributes:
         engine: For the trial's steps. It shares the pipeline's threads, but learns and warns on its own.
+        shared: The names of the attributes for which those steps have run their chunks one at a time.
         silenced: The modules that are in eval mode for now, because they would draw random numbers.
         has_outer_graph: Whether the user's code reached a tensor whose graph is older than the trial.
         hooked: The leaves whose hooks wait for their gradient. Those are off, as they may update it.
@@ -69,11 +72,13 @@ class Trial:
     ) -> None:
         self.engine = copy.copy(engine)
         self.engine.facts, self.engine.scheduler = FactsCache(), scheduler
-        self.engine.warnings = _Muted(engine.model)
+        self.shared: list[str] = []
+        self.engine.warnings = _Muted(engine.model, self.shared)
         self.silenced: set[nn.Module] = set()
         self.has_outer_graph = False
         self.hooked: list[Tensor] = []
-        self._exact, self._saved = exact, SavedState(engine.model, others)
+        self._hooks_variables = variables_of_hooks(engine.model)
+        self._exact, self._saved = exact, SavedState(engine.model, [*others, *self._hooks_variables])
         nearby = [*others, *(value for other in others for value in attributes(other).values())]
         modules = {each for each in nearby if isinstance(each, nn.Module)}.difference(engine.model.modules())
         self._other_models = list(map(SavedState, modules))  # such as a teacher, or a criterion
@@ -202,10 +207,11 @@ class Trial:
         def run(context: ChunkContext) -> Any:
             inputs = whole.on_first_device(context, copy_of(batch))
             records.append(Record(noise, engine.instrumentation.generators, engine.plan.recomputed, python))
-            before = _contents(inputs)
+            before, features = _contents(inputs), features_in(self._hooks_variables)
             with self._bounds_checked(), self._saved.guarding_writes(), records[0]:
                 result = function(inputs)
             changes.append(before.keys() != _contents(inputs).keys())
+            changes.append(not features_in(self._hooks_variables).keys() <= features.keys())
             return self.backward(result)
 
         outcome = self.outcome(partial(runner, run))
@@ -213,7 +219,7 @@ class Trial:
             noise.has_single_draws = noise.is_unmatched = True
         record = records.pop()
         tolerance = tolerance_for(engine.model, engine.plan, record.dtypes)
-        return Reference(outcome, noise, tolerance, record.class_weights, changes.pop())
+        return Reference(outcome, noise, tolerance, record.class_weights, *changes)
 
     def _bounds_checked(self) -> AbstractContextManager[Any]:
         return CheckBounds() if self.engine.instrumentation.moves and not self._exact else nullcontext()
@@ -282,5 +288,12 @@ def _seed_for(root: Tensor) -> Tensor:
 
 
 class _Muted(WarnOnce):
+    def __init__(self, model: nn.Module, shared: list[str]) -> None:
+        super().__init__(model)
+        self._shared = shared
+
+    def state(self, names: Sequence[str], overlapped: bool) -> None:
+        self._shared += names
+
     def once(self, topic: Hashable, message: str | None) -> None:
         pass

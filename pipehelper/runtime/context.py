@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.runtime.config import Layer, StepConfig
@@ -81,6 +81,9 @@ class LayerHook:
     def after_function(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         """A torch function has run while `AutoDeviceMode` was on."""
 
+    def before_own_linear(self, x: Tensor, weight: Tensor) -> None:
+        """A linear layer is about to take a shortcut of ours, which no function mode sees."""
+
     def after_module(self, output: Any) -> None:
         """A module that holds layers, such as the model itself, has returned `output`."""
 
@@ -102,6 +105,7 @@ class HookChain:
         self.before_layer: list[Callable[[LayerCall], None]] = []
         self.before_function: list[Callable[[Any, Any, Any], None]] = []
         self.after_function: list[Callable[[Any, Any, Any, Any], None]] = []
+        self.before_own_linear: list[Callable[[Tensor, Tensor], None]] = []
         self.after_module: list[Callable[[Any], None]] = []
         self.after_forward: list[Callable[[], None]] = []
         self.before_backward: list[Callable[[], None]] = []
@@ -163,6 +167,7 @@ class ChunkContext:
         self._last_layer: str | None = None
         self._calls: dict[Layer, int] = {}
         self._outside_checkpoints: object = None
+        self._in_known_checkpoint = False
         self._hook_list: Sequence[LayerHook] = ()
         self._all_hooks: HookChain | None = None
         self.hooks = _NO_HOOKS
@@ -172,6 +177,11 @@ class ChunkContext:
         self._hook_list = hooks
         if usual := [hook for hook in hooks if not hook.only_in_checkpoints]:
             self.hooks = HookChain(usual)
+
+    def add_hook(self, hook: LayerHook) -> None:
+        """One more, innermost, for the rest of a forward pass that has begun."""
+        self._all_hooks = None
+        self.set_hooks([*self._hook_list, hook])
 
     def all_hooks(self) -> HookChain:
         if self._all_hooks is None:
@@ -251,9 +261,25 @@ class ChunkContext:
         if (scope := _torch.autograd_scope()) == self._outside_checkpoints:
             return False
         if not _torch.in_backward():
-            self.observations.checkpoints = True
+            # PyTorch's checkpoints are noted as they begin. Those of other libraries are autograd functions.
+            self.note_checkpoint(restores_generators=scope[0] and not self._in_known_checkpoint)
             self.observations.reentrant |= scope[0]
         return True
+
+    def note_checkpoint(self, restores_generators: bool) -> None:
+        if not _torch.in_backward():
+            self.observations.checkpoints = True
+            self.observations.restores_generators |= restores_generators
+
+    @contextmanager
+    def in_known_checkpoint(self) -> Iterator[None]:
+        """The autograd function that is running is a checkpoint which leaves the generators alone."""
+        outer, self._in_known_checkpoint = self._in_known_checkpoint, True
+        self.observations.reentrant = True
+        try:
+            yield
+        finally:
+            self._in_known_checkpoint = outer
 
     @contextmanager
     def not_in_checkpoint(self) -> Iterator[None]:

@@ -22,6 +22,8 @@ from pipehelper.runtime.executor.timer import TurnTimer, TurnTiming
 from pipehelper.runtime.jobs import first_jobs, seeds_after, with_last_turns
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.batch_norm import update_running_statistics
+from pipehelper.runtime.layers.checkpoint_rng import intercept_checkpoints
+from pipehelper.runtime.layers.kernels import lock_autotuners, without_cudnn_attention
 from pipehelper.runtime.layers.linear import worth_fusing
 from pipehelper.runtime.layers.replay_state import ReplayState
 from pipehelper.runtime.layers.rng import intercept_late_draws
@@ -31,6 +33,8 @@ from pipehelper.runtime.memory.parameters import ParameterStore
 from pipehelper.runtime.probe.draws import GeneratorWatch, MissedDraws, rng_policy
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.learner import Learner
+from pipehelper.runtime.probe.uncut import note_call
+from pipehelper.runtime.probe.workload import WorkMeter
 from pipehelper.runtime.run_config import RunConfig
 from pipehelper.runtime.state.subject import Subject
 from pipehelper.schedules.schedule import F, Schedule, Turn, W
@@ -52,6 +56,8 @@ class Step:
     ) -> None:
         self.engine, self._call, self._has_loss, self._is_loop = engine, call, has_loss, is_loop
         plan, instrumentation = engine.plan, engine.instrumentation
+        self._guess, self._rows = engine.facts.workloads.take_guess(), sum(pieces.rows)
+        note_call(plan, engine.warnings, pieces, self._guess)
         self._any_compiled = engine.installation.refresh()
         self.chunks = [Chunk(i, batch, pieces.rows[i]) for i, batch in enumerate(pieces.chunks)]
         self.thread_state = state = ThreadState(plan.devices)
@@ -79,6 +85,7 @@ class Step:
             is_cut=is_cut,
             casts=bool(state.autocast),
             fused=self._fused,
+            shared=engine.installation.homes(only_shared=True),
         )
         is_wanted = engine.scheduler.wants_timings(self._kind, trains=has_loss and fuses)
         self._is_timed = is_wanted or _torch.is_profiling()
@@ -86,6 +93,8 @@ class Step:
         self._clones = InputClones()
         self._experts: list[ReplayState] = []
         self._probe: Chunk | None = None
+        # It is settled once, since a replay in a later backward pass must find the same kernels.
+        self._avoids_cudnn = is_cut and instrumentation.moves and engine.shapes.vary(pieces.chunks)
 
     @property
     def facts(self) -> ModelFacts:
@@ -95,7 +104,14 @@ class Step:
         """Run `chunk`'s forward pass alone, and learn from it."""
         self._probe = chunk
         self.learner.before_probe()
-        self.learner.giving_up_if_carried(partial(self._run_alone, chunk))
+        workloads, guess = self.engine.facts.workloads, self._guess
+        counts = not workloads.is_reviewed and (self._config.is_cut or workloads.work is None)
+        meter = WorkMeter() if counts or (guess is not None and workloads.is_untested(guess)) else None
+        self.learner.giving_up_if_carried(partial(self._run_alone, chunk, meter))
+        if meter is not None:
+            workloads.work = meter.work(self.thread_state.grad)
+            if guess is not None:
+                workloads.test(guess, meter.layer_work * self._rows / chunk.rows)
         assert chunk.report is not None
         self.learner.after_probe(chunk.report, chunk.observations, chunk.rows)
         if (name := self.engine.instrumentation.moved_layer()) is not None:
@@ -149,6 +165,8 @@ class Step:
             timings, self._timings = self._timings, []
             engine.scheduler.take_timings(self._kind if self._config.is_cut and not serial else None, timings)
         if forward:
+            if self._config.is_cut and not serial:
+                engine.facts.workloads.note_overlap(chunk.observations.visits for chunk in chunks)
             self._conclude(chunks, missed)
 
     @contextmanager
@@ -177,8 +195,10 @@ class Step:
 
     @contextmanager
     def closed_on_failure(self) -> Iterator[None]:
+        """The block for all that the step runs."""
         try:
-            yield
+            with without_cudnn_attention() if self._avoids_cudnn else nullcontext():
+                yield
         except BaseException as error:
             if any(chunk.observations.device_error for chunk in self.chunks):
                 self.engine.facts.note_device_error()
@@ -186,8 +206,8 @@ class Step:
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
             raise
 
-    def _run_alone(self, chunk: Chunk) -> None:
-        run = self._configure(Schedule((0,), 1, ((_PROBE_TURN,),)), slots=1, path=None)
+    def _run_alone(self, chunk: Chunk, meter: WorkMeter | None = None) -> None:
+        run = self._configure(Schedule((0,), 1, ((_PROBE_TURN,),)), slots=1, path=None, meter=meter)
         with self.learner.watching():
             self._execute(run, {_PROBE_TURN: partial(chunk.forward, run, 0, self._call, None)}, ())
 
@@ -223,6 +243,7 @@ class Step:
         path: Sequence[int] | None,
         backward: bool = False,
         retain_graph: bool = False,
+        meter: WorkMeter | None = None,
     ) -> RunConfig:
         plan, grad, facts = self.engine.plan, self.thread_state.grad, self.facts
         executor = Executor(schedule, self.engine.pool, slots, plan.devices)
@@ -247,6 +268,7 @@ class Step:
             skipped=self._skipped(),
             traces_code=self.learner.traces_code,
             retains_graph=retain_graph,
+            meter=meter,
         )
 
     def _skipped(self) -> frozenset[int]:
@@ -257,6 +279,9 @@ class Step:
         return self.facts.expert_holders
 
     def _execute(self, run: RunConfig, jobs: dict[Turn, Job], over: Sequence[Turn]) -> None:
+        lock_autotuners()
+        if self.thread_state.grad:
+            intercept_checkpoints()
         if run.rng.intercepts:
             intercept_late_draws()
         try:

@@ -12,6 +12,7 @@ from torch import nn
 from pipehelper._pickling import Stored
 from pipehelper.placement.devices import CPU
 from pipehelper.runtime.config import Layer
+from pipehelper.runtime.layers.device_mode import gather_for_functions
 from pipehelper.runtime.layers.generators import generators_of
 from pipehelper.runtime.memory.links import Links
 from pipehelper.runtime.probe.cache import FactsCache
@@ -36,6 +37,9 @@ class Router(Protocol):
     ) -> Any:
         """Make the call of a module that holds layers. `plainly` makes it as on an ordinary placed model."""
 
+    def mend(self) -> None:
+        """Wrap the model again, if a library has given it back an earlier forward."""
+
     def generate(self, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
 
@@ -59,6 +63,8 @@ class Instrumentation(Stored):
         self.links, self.stage_devices, self.recomputes = links, stage_devices, recomputes
         self.generators = generators_of(stage_devices)
         self.moves = set(stage_devices) != {CPU}
+        if self.moves:
+            gather_for_functions()
         self.serves_direct_calls = self.moves or recomputes
         self.modules: dict[weakref.ref[nn.Module], Layer | None] = {}
         self.direct_facts = FactsCache()
@@ -74,6 +80,10 @@ class Instrumentation(Stored):
         if layer is not None and weights_on is not None:
             self._weights_on[weakref.ref(module)] = weights_on
             self._one_on_each_device[weights_on] = weakref.ref(module)
+
+    def forget_places(self) -> None:
+        """The layers have been moved on purpose, and are about to be added again."""
+        self._one_on_each_device, self.direct_facts = {}, FactsCache()
 
     def note_direct_draw(self) -> None:
         self.draws_directly = True

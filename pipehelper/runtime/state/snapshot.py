@@ -155,6 +155,7 @@ class Snapshot:
         self.is_expected: Callable[[Change], bool] = _nothing
         walk = Walk().add_modules(named)
         self._bypassed = walk.bypassed
+        self._in_books = tuple(f"{name}." for name in walk.bookkeepers)
         self._hold(walk.tables, [place for place in walk.places if isinstance(place.value, Tensor)])
 
     @property
@@ -180,10 +181,13 @@ class Snapshot:
         return self._set_in(touched) if (touched := self._glanced.touched()) else []
 
     def changes_between_calls(self) -> list[Change]:
-        """What was set. Writes to tensors, as by an optimizer, are accepted, and so are inert changes."""
+        """What was set. Writes to tensors, as by an optimizer, are accepted, and so are inert changes.
+
+        So are the records of a trainer or a metric, which change at every step.
+        """
         self._tensors = self._read_tensors()
         changes = self._set_in(touched := self._all.touched())
-        if all(change.is_inert for change in changes):
+        if all(change.is_inert or change.name.startswith(self._in_books) for change in changes):
             self._accept(touched)
             return []
         return changes
