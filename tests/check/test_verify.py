@@ -153,6 +153,7 @@ def test_the_plain_step_is_not_recomputed(monkeypatch):
     assert not pipe.verify(pairs(), with_a_temporary_hook)
 
 
+@pytest.mark.distinct_devices(2)
 def test_the_plain_step_does_not_rely_on_our_copies(accelerators, monkeypatch):
     class Writing(nn.Linear):
         def forward(self, x, notes):

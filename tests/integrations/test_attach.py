@@ -93,6 +93,7 @@ def test_a_loss_that_compares_rows_and_logs(compare, accelerators, window):
     compare(Contrastive, accelerators, settings, data=texts()[:16])
 
 
+@pytest.mark.usefixtures("virtual")  # a real card's workspaces would swamp these few bytes
 def test_a_window_holds_the_activations_of_a_few_batches_only(arguments, accelerators):
     def peak(window):
         model, data = tiny.llama(), rows_of(tiny.texts(rows=window, length=64))
@@ -290,6 +291,7 @@ def test_a_collator_may_cut_its_batches(compare):
 
 
 @pytest.mark.parametrize("how", ["dispatched", "loaded", "loaded and dropped", "parallelized"])
+@pytest.mark.distinct_devices(2)
 def test_a_placed_model_stays_where_it_is(arguments, accelerators, tmp_path, how):
     plain, devices, data = tiny.llama(), accelerators[1:3], texts()
     model, start, pipe = copy.deepcopy(plain), weights(plain), None

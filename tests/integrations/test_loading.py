@@ -48,6 +48,7 @@ def test_a_loaded_model_trains_like_the_saved_one(tmp_path, devices, build):
 
 
 @pytest.mark.parametrize(("tied", "dtype"), [(True, torch.float32), (False, torch.bfloat16)])
+@pytest.mark.distinct_devices(4)
 def test_no_device_holds_more_than_its_share_and_a_layer(tmp_path, accelerators, tied, dtype):
     saved(
         llama(hidden_size=128, intermediate_size=512, num_hidden_layers=8, tie_word_embeddings=tied), tmp_path
@@ -94,6 +95,7 @@ def test_refusals_come_before_the_weights_are_read(tmp_path):
         load(tmp_path, ["cpu"] * 2)
 
 
+@pytest.mark.distinct_devices(2)
 def test_a_dispatched_model_keeps_its_placement_and_trains(tmp_path, accelerators):
     reference = saved(gpt2(), tmp_path)
     first, second = map(str, accelerators[1:3])

@@ -15,6 +15,7 @@ def dispatched(first, second, **changes):
     return dispatch_model(llama(tie_word_embeddings=True), {**homes, **changes})
 
 
+@pytest.mark.distinct_devices(2)
 def test_the_placement_is_kept_even_after_the_hooks_are_gone(accelerators):
     first, second = accelerators[2:0:-1]
     model = dispatched(str(first), str(second))
@@ -30,6 +31,7 @@ def test_the_placement_is_kept_even_after_the_hooks_are_gone(accelerators):
     assert make_plan(model, accelerators).stages == plan.stages
 
 
+@pytest.mark.distinct_devices(2)
 def test_wishes_that_would_move_it_are_refused(accelerators):
     model = dispatched(*map(str, accelerators[:2]))
     for options in ({"devices": accelerators[2:]}, {"balance": [2, 2]}):
@@ -37,6 +39,7 @@ def test_wishes_that_would_move_it_are_refused(accelerators):
             make_plan(model, **options)
 
 
+@pytest.mark.distinct_devices(2)
 def test_a_layer_split_over_devices_is_refused(accelerators):
     first, second = map(str, accelerators[:2])
     model = dispatch_model(stack(2), {"0": first, "1.up": first, "1.down": second})

@@ -36,6 +36,7 @@ def test_objects_ties_gradients_and_keys_survive(accelerators):
 
 @pytest.mark.parametrize("placed_before", [False, True])
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.distinct_devices(2)
 def test_a_move_that_fails_is_rolled_back(accelerators, placed_before, failure):
     model = trained()
     if placed_before:

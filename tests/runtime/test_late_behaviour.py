@@ -108,6 +108,7 @@ def test_a_layer_that_reads_a_tensor_inside_an_argument(accelerators):
     assert_trains_like_a_loop(model, accelerators, late_batch())
 
 
+@pytest.mark.distinct_devices(2)
 def test_a_tensor_that_cannot_be_foreseen_fails_once_and_says_why(accelerators):
     def extra(_, h):
         return h * getattr(NAMESPACE, "".join(["ga", "in"]))
@@ -228,6 +229,7 @@ def test_a_late_draw_that_cannot_be_intercepted_is_reported(accelerators):
 
 
 @pytest.mark.parametrize("phase", ["forward", "recompute"])
+@pytest.mark.distinct_devices(2)  # on one card, recomputed layers take turns at its generator
 def test_recomputed_layers_overlap(devices, phase):
     script, batch = Script(), numbered(4)
     pipe = pipeline(script.model(2), devices[:2], schedule="gpipe", recompute=True)

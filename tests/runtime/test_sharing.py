@@ -99,6 +99,7 @@ def test_a_tied_weight_under_reentrant_checkpoints_repeats_exactly(devices):
         assert_identical(gradients(model), first)
 
 
+@pytest.mark.distinct_devices(2)  # on one card, recomputed layers take turns at its generator
 def test_a_module_with_a_buffer_that_two_stages_recompute_at_once(devices):
     class Gain(nn.Module):
         def __init__(self):
@@ -139,6 +140,7 @@ def test_two_pipelines_that_share_a_trunk_both_overlap(devices):
         assert_same_gradients(pipe.model, reference)
 
 
+@pytest.mark.distinct_devices(2)
 def test_a_pipeline_says_so_if_another_has_moved_their_common_layers(accelerators):
     trunk = linears(4)
     first, _ = (

@@ -71,6 +71,7 @@ class Counting(nn.Module):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("schedule", ["auto", "gpipe", "1f1b"])
+@pytest.mark.distinct_devices(2)  # on one card, recomputed layers take turns at its generator
 def test_statistics_that_a_layer_keeps_for_itself(devices, schedule, recompute):
     model = Stack(layers_with(lambda: [Counting()]), in_turn)
     reference = assert_right_and_overlapping(model, devices, schedule=schedule, recompute=recompute)
@@ -141,6 +142,7 @@ def checkpointed(model, x):
 
 
 @pytest.mark.parametrize("replay", [None, "recompute", "checkpoint"])
+@pytest.mark.distinct_devices(2)  # on one card, recomputed layers take turns at its generator
 def test_a_loss_that_each_layer_leaves_on_itself(devices, replay):
     model = Stack(layers_with(lambda: [Balanced()]), checkpointed if replay == "checkpoint" else in_turn)
     assert_right_and_overlapping(model, devices, with_auxiliary_losses, recompute=replay == "recompute")

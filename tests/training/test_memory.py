@@ -31,6 +31,7 @@ def transformer():
     return nn.Sequential(*(nn.TransformerEncoderLayer(**layer) for _ in range(16)))
 
 
+@pytest.mark.usefixtures("virtual")  # a real card's workspaces would swamp these few bytes
 def test_recomputing_cuts_a_transformers_peak_fourfold(accelerators):
     """docs/training.md quotes the figures that `pytest -s` prints here."""
     batch, peaks = tuple(torch.randn(2, 8, 32, 32)), []
@@ -42,6 +43,7 @@ def test_recomputing_cuts_a_transformers_peak_fourfold(accelerators):
     assert all(kept > recomputed for kept, recomputed in zip(*peaks, strict=True))
 
 
+@pytest.mark.usefixtures("virtual")  # a real card's workspaces would swamp these few bytes
 def test_the_peak_of_1f1b_does_not_grow_with_the_chunks(accelerators):
     def head_peak(chunks):
         model = LanguageModel(2, vocabulary=1000, tied=False)
