@@ -111,5 +111,7 @@ class Tally:
 def _error_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     if (crash := getattr(report.longrepr, "reprcrash", None)) is not None:
         return first_line(crash.message)
-    text = report.longreprtext
+    text = str(report.longrepr)
+    if "crashed while running" in text:  # xdist's words, which name the test and so would not group
+        return f"Its process died, or it took more than {_SECONDS_FOR_A_TEST} s."
     return first_line(next((line[1:] for line in text.splitlines() if line.startswith("E ")), text))

@@ -168,6 +168,7 @@ def test_a_loaded_model_is_parallelized(tmp_path, name, two):
     assert homes(pipe.model) == set(two)
 
 
+@pytest.mark.distinct_devices(4)
 def test_no_device_ever_holds_more_than_its_share(tmp_path, accelerators):
     tiny.flux(num_single_layers=8, num_attention_heads=8).save_pretrained(tmp_path)
     gc.collect()

@@ -171,6 +171,7 @@ class Meets(nn.Module):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("where", ["inside", "around"])
+@pytest.mark.distinct_devices(2)  # on one card, checkpointed layers take turns at its generator
 def test_the_models_own_checkpoints_overlap_under_dropout(accelerators, where, reentrant):
     barrier, waits, met = threading.Barrier(2, timeout=20), {}, []
 
