@@ -20,7 +20,7 @@ class Size(NamedTuple):
 
 LAYERS_PER_DEVICE = 2
 ON_CPU = Size(width=128, length=64, rows=4)
-ON_ACCELERATORS = Size(width=1024, length=128, rows=1)  # `size_for` adds rows
+ON_ACCELERATORS = Size(width=1024, length=128, rows=8)  # `size_for` adds rows
 
 # The library's floor of work for a chunk is meant for 16 bits. Without TF32, float32 is at least this much
 # slower on a card with tensor cores, and so that much less work takes as long.
@@ -38,12 +38,8 @@ def size_for(devices: Sequence[torch.device]) -> Size:
     # A device holds the activations of as many chunks as there are devices.
     row_bytes = length * width * _BYTES_PER_TOKEN_AND_WIDTH * LAYERS_PER_DEVICE * len(devices)
     room = min(resolve_limits(None, devices, {}))
-    while default_chunks(_ids(chunks * rows, length), devices, work_per_token) < chunks:
+    while default_chunks(chunks * rows * length * work_per_token, devices) < chunks:
         if (rows + 1) * row_bytes > room:
             return Size(width, length, rows, is_cut_short=True)
         rows += 1
     return Size(width, length, rows)
-
-
-def _ids(rows: int, length: int) -> torch.Tensor:
-    return torch.empty(rows, length, dtype=torch.int64, device="meta")
