@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -669,7 +670,15 @@ def fake_sibling(fake: Any, meta: Tensor) -> Tensor:
 
 # State
 
-dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+
+def _watched_version(table: dict[Any, Any]) -> int:
+    """From Python 3.12 on, torch counts with a watcher, which misses an `update` of an empty dict."""
+    return 2 * torch._C._dynamo.guards.dict_version(table) + (dict.__len__(table) > 0)
+
+
+dict_version: Callable[[dict[Any, Any]], int] = (
+    _watched_version if sys.version_info >= (3, 12) else torch._C._dynamo.guards.dict_version
+)
 """A number that changes with every write to the dict, even one that is undone."""
 
 
@@ -681,7 +690,6 @@ def holders_of(tensor: Tensor) -> int:
 def attributes_in_compiled_code() -> set[str]:
     """The names in the guards of all that has been compiled. Such code reads them past any descriptor."""
     import re
-    import sys
 
     if (dynamo := sys.modules.get("torch._dynamo")) is None:
         return set()

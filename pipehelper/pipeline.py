@@ -25,7 +25,7 @@ from pipehelper.check.steps import CheckedSteps, Weight
 from pipehelper.check.verification import Verification, verify
 from pipehelper.placement import Plan, make_plan, place, remove_dispatch_hooks
 from pipehelper.placement.apply.device_map import update_device_map
-from pipehelper.replicas import Replicas, Startup, has_no_rows, wrappers
+from pipehelper.replicas import RELAY_BYTES, Replicas, Startup, has_no_rows, wrappers
 from pipehelper.runtime.engine import Engine, refuse_takeover_from_inside
 from pipehelper.runtime.instrument.install import open_links
 from pipehelper.runtime.instrument.wrappers import COMPILE_THE_LAYERS
@@ -133,6 +133,7 @@ class Pipeline:
                 example=example,
                 compute_loss=compute_loss,
                 in_flight=in_flight,
+                relay=0 if process_group is None else RELAY_BYTES,
             )
             startup.connect(plan)
             links = open_links(plan)

@@ -79,7 +79,7 @@ class MemoryModel:
     """Sums over the parts, from which any stage's footprint follows quickly."""
 
     def __init__(
-        self, parts: Sequence[Part], costs: Sequence[Cost], optimizer: Optimizer, stages: int
+        self, parts: Sequence[Part], costs: Sequence[Cost], optimizer: Optimizer, stages: int, relay: int = 0
     ) -> None:
         self._costs, self._optimizer, self._stages = costs, optimizer, stages
         users: dict[Tensor, list[int]] = {}
@@ -95,6 +95,8 @@ class MemoryModel:
                 self._tied[tuple(indexes), tensor.requires_grad] += nbytes(tensor)
         self._weights = [0, *accumulate(weights)]
         self._trainable = [0, *accumulate(trainable)]
+        largest = max((nbytes(tensor) for tensor in users if tensor.requires_grad), default=0)
+        self._relay = max(relay, largest) if relay and optimizer.gradients else 0
         self._casts = [0, *accumulate(cost.casts for cost in costs)]
         self._cached = [0, *accumulate(cost.cached for cost in costs)]
         self._kept = [0, *accumulate(cost.kept for cost in costs)]
@@ -121,6 +123,10 @@ class MemoryModel:
         held = max(
             (self._held(spans, candidate) for candidate in candidates if candidate.stage in spans), default=0
         )
+        if self._relay:
+            # A replica copies a worker's gradients once its activations are gone. The first stage's device
+            # may also send the other devices' copies, while it still works.
+            held = max(held, trainable) + (0 in spans) * min(self._relay, self._trainable[-1] - trainable)
         return Footprint(
             total(self._weights) + copies,
             gradients * (trainable + copied_gradients),

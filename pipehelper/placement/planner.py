@@ -44,6 +44,7 @@ def make_plan(
     example: Any = None,
     compute_loss: ComputeLoss | None = None,
     in_flight: int | Sequence[int] | None = None,
+    relay: int = 0,
 ) -> Plan:
     """Choose the cut with the smallest slowest stage that fits. Neither the model nor a device is changed.
 
@@ -65,6 +66,7 @@ def make_plan(
         compute_loss: How to run a chunk of the example. By default the model is called with it.
         in_flight: For "auto", how many chunks' activations a worker may hold: one number for all, or one
             each. By default the number of workers, or as few as under 1F1B where memory is short.
+        relay: For a replica, the bytes of gradients that one device may send for the others.
 
     Raises:
         ValueError: An argument is wrong, or the model does not fit.
@@ -114,6 +116,7 @@ def make_plan(
     request = PartitionProblem(
         parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed, most_held
     )
+    request = replace(request, relay=relay)
     problem = _first_that_fits(request, optimizers, estimator, may_cut_finer=chunks is None)
     given = frozenset(name for name, value in (("balance", counts), ("chunks", chunks)) if value)
     chunks = chunks or (problem.chunks if estimator.measures else None)

@@ -165,7 +165,7 @@ class Accumulation:
             losses, self._unreported = self._unreported, []
             for each in losses:
                 loss = loss + each.computed().detach().reshape(())
-        return loss
+        return loss.to(self._trainer.args.device)
 
     def _surroundings(self) -> Hashable:
         """What a loss depends on, beside its batch, the weights and the trainer's attributes."""

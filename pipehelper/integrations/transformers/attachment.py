@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -78,6 +79,9 @@ def take_over(runner: Runner) -> None:
     keep_placement(trainer)
     trainer.is_model_parallel, trainer.place_model_on_device = True, False
     trainer._train_batch_size = trainer.args.train_batch_size
+    if all(device.type == "cpu" for device in runner.pipeline.plan.devices):
+        # The trainer picks a GPU if it finds one, as on any Mac, and would move each batch there.
+        trainer._prepare_input = copy.copy
     trl.replace_activation_offloading(trainer)
     Patch(trainer, "get_batch_samples", accumulation.get_batch_samples)
     Patch(trainer, "floating_point_ops", accumulation.floating_point_ops)

@@ -39,6 +39,7 @@ class PartitionProblem:
         optimizer: A key of `OPTIMIZERS`.
         fixed: The cut, if the user's balance or accelerate has already decided it.
         in_flight: The chunks that each worker may hold under the automatic schedule, if the user has said.
+        relay: For a replica, the bytes of gradients that one device may send for the others. Otherwise 0.
     """
 
     parts: Sequence[Part]
@@ -52,6 +53,7 @@ class PartitionProblem:
     optimizer: str
     fixed: Bounds | None = None
     in_flight: Sequence[int] | None = None
+    relay: int = 0
     # The search asks about the same stages many times.
     _shortfall_cache: dict[Hashable, float] = field(default_factory=dict, init=False)
 
@@ -71,7 +73,8 @@ class PartitionProblem:
 
     @cached_property
     def _memory_model(self) -> MemoryModel:
-        return MemoryModel(self.parts, self.effective, OPTIMIZERS[self.optimizer], len(self.layout))
+        optimizer = OPTIMIZERS[self.optimizer]
+        return MemoryModel(self.parts, self.effective, optimizer, len(self.layout), self.relay)
 
     @cached_property
     def _work(self) -> list[float]:

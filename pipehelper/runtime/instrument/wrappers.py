@@ -64,6 +64,8 @@ class ModuleWrapper(Forward):
         if is_dynamo_compiling():  # not is_compiling(), which is true on all threads while one compiles
             # A compiled layer has a second wrapper in front of the compiled code, which does the work.
             return _call_uncompiled(self, args, kwargs) if self.layer is None else self.inner(*args, **kwargs)
+        if self.layer is None and args and args[0] is self._module():
+            args = args[1:]  # `unwrap_model` of accelerate 1.15 binds us to the model a second time
         context = thread.context
         if context is None or self._module not in context.config.modules:
             return self._call_from_outside(args, kwargs)
