@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pipehelper import Chunks, Pipeline, Whole, parallelize
+from tests import versions
 from tests.integrations import tiny
 from tests.overlap import overlapping, recorded
 from tests.runtime.probes import worker_threads
@@ -191,6 +192,7 @@ def test_a_copy_of_a_part_is_an_ordinary_placed_module(accelerators):
     assert set(homes(part.cpu()).values()) == {torch.device("cpu")}
 
 
+@pytest.mark.distinct_devices(2)
 def test_a_pickle_that_is_loaded_onto_the_host_is_a_plain_model(accelerators):
     plain, model = both(LanguageModel(), accelerators)
     torch.save(model, file := io.BytesIO())
@@ -250,7 +252,8 @@ def test_transformers_generates_trains_and_saves(devices, tmp_path):
     assert_trains_alike(model, plain, tiny.texts(), tiny.own_loss)
     outputs = [each(ids := torch.arange(12).view(4, 3), use_cache=True) for each in (model, plain)]
     torch.testing.assert_close(
-        model(ids[:, :1], cache=outputs[0].cache).logits, plain(ids[:, :1], cache=outputs[1].cache).logits
+        model(ids[:, :1], **versions.with_cache(versions.cache_of(outputs[0]))).logits,
+        plain(ids[:, :1], **versions.with_cache(versions.cache_of(outputs[1]))).logits,
     )
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(hf.LlamaForCausalLM.from_pretrained(tmp_path).state_dict(), plain.state_dict())

@@ -62,8 +62,6 @@ class Plan(Stored):
         measured: Whether an example was measured. If not, `memory` knows nothing of activations.
         dispatched: Whether accelerate had placed the model, which then stays as it is.
         speeds: The relative speed of each worker.
-        given: Which of "balance" and "chunks" the caller chose.
-        counted: Whether the model was cut again, by the work that its first batch showed.
     """
 
     devices: tuple[torch.device, ...]
@@ -80,8 +78,8 @@ class Plan(Stored):
     measured: bool
     dispatched: bool
     speeds: tuple[float, ...] = ()  # plans that were stored without these fields get the defaults
-    given: frozenset[str] = frozenset()
-    counted: bool = False
+    _given: frozenset[str] = frozenset()  # which of "balance", "chunks" and "memory" the caller chose
+    _is_recut: bool = False  # by the work that its first batch showed
 
     @property
     def balance(self) -> tuple[int, ...]:
@@ -137,7 +135,7 @@ class Plan(Stored):
     def _caveats(self) -> list[str]:
         use = "inference" if self.optimizer == "none" else f"training with optimizer={self.optimizer!r}"
         unknown = "" if self.measured else _UNMEASURED
-        work = "" if self.measured else _COUNTED if self.counted else _GUESSED
+        work = "" if self.measured else _COUNTED if self._is_recut else _GUESSED
         return [f"{work}Memory is predicted for {use}.{unknown}"]
 
 

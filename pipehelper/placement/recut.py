@@ -53,5 +53,5 @@ def recut(model: nn.Module, plan: Plan, work: Work) -> tuple[list[float], Plan |
     is_irregular = plan.dispatched and len(plan.stages) > min(len(plan.devices), len(layers))
     if is_irregular or not problem.fits():
         return loads, None
-    best = to_plan(problem, plan.devices, plan.chunks, plan.measured, plan.dispatched, plan.given)
-    return loads, replace(best, in_flight=plan.in_flight, counted=True)
+    best = to_plan(problem, plan.devices, plan.chunks, plan.measured, plan.dispatched, plan._given)
+    return loads, replace(best, in_flight=plan.in_flight, _is_recut=True)

@@ -60,7 +60,7 @@ def report(plan: Plan, found: Review, warnings: WarnOnce) -> None:
             "not counted.",
         )
     elif (
-        _is_lopsided(found.loads) and "balance" not in plan.given and not warnings.has_explained_lost_overlap
+        _is_lopsided(found.loads) and "balance" not in plan._given and not warnings.has_explained_lost_overlap
     ):
         warnings.fallback(
             UNEVEN, f"{fact}, so little overlaps. That is because {_cause(plan, found, worker)}."
@@ -91,7 +91,7 @@ def may_move(model: nn.Module, plan: Plan, better: Plan, result: Any) -> bool:
     A model that trains never moves. The cut decides the order in which some gradients are added up, so a
     resumed run, whose optimizer has state before its first step, could not follow an unbroken one.
     """
-    if plan.dispatched or "balance" in plan.given or len({device.type for device in plan.devices}) > 1:
+    if plan.dispatched or "balance" in plan._given or len({device.type for device in plan.devices}) > 1:
         return False
     if any(is_cache(type(leaf)) for leaf in leaves(result)):
         return False

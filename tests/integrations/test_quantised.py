@@ -238,7 +238,7 @@ def test_memory_decides_the_cut_before_loading(folder, accelerators, method):
     wanted = plan(balance=[2, 0])
     found = plan(memory=[need.weights for need in wanted.memory], optimizer="none")
     assert found.balance == wanted.balance == (2, 0)
-    assert (wanted.given, found.given) == ({"balance"}, set())
+    assert "balance" in wanted._given - found._given
 
 
 @pytest.mark.parametrize("method", ["nested", "torchao"])

@@ -72,7 +72,7 @@ def test_a_tied_model_that_was_cut_again_trains(accelerators, x, options):
     reference, pipe = copy.deepcopy(model), Pipeline(model, accelerators[:2], chunks=2, check=True, **options)
     with torch.no_grad():
         pipe(x)
-    assert pipe.plan.counted
+    assert "counted on the first batch" in str(pipe.plan)
     pipe.forward_backward(x, loss)
     loss(reference, x).backward()
     assert_same_gradients(model, reference)

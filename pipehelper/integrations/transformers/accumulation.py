@@ -186,7 +186,7 @@ class Accumulation:
             losses, self._unreported = self._unreported, []
             for each in losses:
                 loss = loss + each.computed().detach().reshape(())
-        return loss
+        return loss.to(self._trainer.args.device)
 
     def _require_same_surroundings(self, batches: list[_Batch]) -> None:
         seen = {batch.surroundings for batch in batches} - {None}

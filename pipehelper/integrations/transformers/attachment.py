@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -78,6 +79,9 @@ def take_over(runner: Runner) -> None:
     keep_placement(trainer)
     trainer.is_model_parallel, trainer.place_model_on_device = True, False
     trainer._train_batch_size = trainer.args.train_batch_size
+    if all(device.type == "cpu" for device in runner.pipeline.plan.devices):
+        # The trainer picks a GPU if it finds one, as on any Mac, and would move each batch there.
+        trainer._prepare_input = copy.copy
     trl.replace_activation_offloading(trainer)
     Patch(trainer, "get_batch_samples", accumulation.get_batch_samples)
     Patch(trainer, "floating_point_ops", accumulation.floating_point_ops)
@@ -137,7 +141,8 @@ def _options_of(pipeline: Pipeline | None, keeps_cut: bool) -> dict[str, Any]:
         "timeout": engine.timeout,
         "harmless_state": [f"*{name}" for name in engine.harmless_state],
     }
-    return options | ({"balance": plan.balance} if keeps_cut and not plan.dispatched else {})
+    chosen = {"balance": plan.balance, "memory": plan.limits} if keeps_cut else {}
+    return options | {name: value for name, value in chosen.items() if name in plan._given}
 
 
 def _devices_of(model: nn.Module) -> list[torch.device] | None:

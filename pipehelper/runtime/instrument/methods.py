@@ -50,8 +50,9 @@ class KeepPlacement(Forward):
         self.instrumentation, self.router = instrumentation, router
 
     def __call__(self, convert: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        router = self.instrumentation.router
-        if router is not None and router.is_open and self.instrumentation.is_in_place():
+        if not self.instrumentation.is_in_place():  # it was loaded onto other devices, and is a plain model
+            self.instrumentation.router = None
+        if (router := self.instrumentation.router) is not None and router.is_open:
             for child in filter(self._is_unplaced, self.module.children()):
                 getattr(child, self.method)(convert)
             convert = partial(_without_moving, convert)

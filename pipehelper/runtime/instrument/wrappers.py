@@ -64,6 +64,8 @@ class ModuleWrapper(Forward):
         if is_dynamo_compiling():  # not is_compiling(), which is true on all threads while one compiles
             # A compiled layer has a second wrapper in front of the compiled code, which does the work.
             return _call_uncompiled(self, args, kwargs) if self.layer is None else self.inner(*args, **kwargs)
+        if self.layer is None and args and args[0] is self._module():
+            args = args[1:]  # `unwrap_model` of accelerate 1.15 binds us to the model a second time
         context = thread.context
         if context is None or self._module not in context.config.modules:
             return self._call_from_outside(args, kwargs)
@@ -97,12 +99,15 @@ class ModuleWrapper(Forward):
 
     def _call_from_outside(self, args: Any, kwargs: Any) -> Any:
         instrumentation = self.instrumentation
+        has_router = instrumentation.router is not None
+        if thread.context is None and (
+            has_router or (self.layer is None and instrumentation.serves_direct_calls)
+        ):
+            rewrap(instrumentation)
         router = instrumentation.router if self.layer is None else None
         is_needed = router is not None or instrumentation.serves_direct_calls or thread.context is not None
         if not is_needed or is_measuring() or not instrumentation.is_in_place():
             return self.inner(*args, **kwargs)
-        if self.layer is None and thread.context is None:
-            rewrap(instrumentation)
         plainly = partial(self._call_directly, args, kwargs)
         return (
             plainly()

@@ -41,11 +41,11 @@ def note_call(plan: Plan, warnings: WarnOnce, pieces: Cut, guess: Guess | None) 
 
 
 def _cause(plan: Plan, pieces: Cut, guess: Guess | None) -> str | None:
-    is_meant = (plan.chunks == 1 and "chunks" in plan.given) or traits(plan.schedule).is_serial
+    is_meant = (plan.chunks == 1 and "chunks" in plan._given) or traits(plan.schedule).is_serial
     if is_meant or len(plan.devices) == 1 or any(is_cache(type(leaf)) for leaf in leaves(pieces.chunks)):
         return None
     if len(plan.stages) == 1:
-        return None if "balance" in plan.given else _ONE_STAGE.format(plan.stages[0].layers[0])
+        return None if "balance" in plan._given else _ONE_STAGE.format(plan.stages[0].layers[0])
     if pieces.rows == [1]:
         return _ONE_ROW if tensors(pieces.chunks) else _NO_TENSOR
     by_default = plan.chunks or (guess and guess.chunks)  # an example fixes the default
