@@ -412,10 +412,12 @@ def may_replay(checkpoint: object) -> bool:
     return code is None or not _NAMES_OF_A_REPLAY.isdisjoint(code.co_names)
 
 
-def in_function_that_restores_generators() -> bool:
-    """Whether this runs inside an autograd function that is a checkpoint, and was not told to leave them."""
-    functions = (each for each in checkpoints().open if isinstance(each, FunctionCtx))
-    return any(may_replay(each) and getattr(each, "preserve_rng_state", True) for each in functions)
+def in_foreign_checkpoint() -> bool:
+    """Whether this runs inside an autograd function that is a checkpoint, but not PyTorch's own."""
+    own = (None, torch.utils.checkpoint.CheckpointFunction)
+    return any(
+        getattr(each, "_forward_cls", None) not in own and may_replay(each) for each in checkpoints().open
+    )
 
 
 _NAMES_OF_A_REPLAY = frozenset({"enable_grad", "set_grad_enabled", "fork_rng", "set_rng_state", "backward"})

@@ -192,7 +192,6 @@ def test_a_copy_of_a_part_is_an_ordinary_placed_module(accelerators):
     assert set(homes(part.cpu()).values()) == {torch.device("cpu")}
 
 
-@pytest.mark.distinct_devices(2)
 def test_a_pickle_that_is_loaded_onto_the_host_is_a_plain_model(accelerators):
     plain, model = both(LanguageModel(), accelerators)
     torch.save(model, file := io.BytesIO())

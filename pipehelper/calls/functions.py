@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from pipehelper._warn import is_ours
 from pipehelper.batch.containers import attributes
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -62,9 +63,10 @@ def global_values(function: FunctionType) -> list[Any]:
 
 
 def is_installed(function: FunctionType) -> bool:
-    """Whether it belongs to Python or to an installed package, and not to the user's program."""
+    """Whether it belongs to Python, to an installed package or to us, and not to the user's program."""
     file = function.__code__.co_filename
-    return "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    is_library = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    return is_library or is_ours(function.__code__)
 
 
 def method_of(owner: Any, name: str) -> FunctionType | None:

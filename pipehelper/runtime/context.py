@@ -263,9 +263,7 @@ class ChunkContext:
             return False
         if not _torch.in_backward():
             # PyTorch's checkpoints are noted as they begin. Those of other libraries are autograd functions.
-            self.note_checkpoint(
-                restores_generators=scope[0] and _torch.in_function_that_restores_generators()
-            )
+            self.note_checkpoint(restores_generators=scope[0] and _torch.in_foreign_checkpoint())
             self.observations.reentrant |= scope[0]
         return True
 

@@ -108,6 +108,7 @@ def test_sentence_transformers_learns_to_rank(devices, encoder, cached):
 
 
 @pytest.mark.parametrize(("devices", "rows"), [("accelerators", 4), ("cpu", 1)], indirect=["devices"])
+@pytest.mark.filterwarnings("ignore:The last 4 calls")
 def test_a_cached_loss_repeats_the_dropout_of_its_first_pass(devices, encoder, rows):
     """It embeds each batch without gradients, and again in a hook of the backward pass."""
     for module in encoder.train().modules():

@@ -4,7 +4,7 @@ import copy
 import sys
 import threading
 import time
-from functools import partial
+from functools import partial, reduce
 from types import MethodType, ModuleType, SimpleNamespace
 
 import pytest
@@ -187,8 +187,9 @@ def test_the_models_own_checkpoints_overlap_under_dropout(accelerators, where, r
 
         inside, around = (wrap or call, call) if where == "inside" else (call, wrap or call)
         torch.manual_seed(0)
-        layers = [Meets(meet, inside) for _ in range(2)]
-        model = Stack(layers, lambda model, x: around(model.layers[1], around(model.layers[0], x)))
+        # A reentrant checkpoint around a stage's first layer is replayed in the turn of the stage before.
+        layers = [Meets(each, inside) for each in [lambda _: None, meet] * 2]
+        model = Stack(layers, lambda model, x: reduce(lambda x, layer: around(layer, x), model.layers, x))
         pipe, x = Pipeline(model, accelerators[:2], chunks=4, schedule="gpipe"), pairs(8)[0].requires_grad_()
         for step in range(2):
             waits.update(zip(accelerators, (1, 2), strict=False) if meets and step else {})

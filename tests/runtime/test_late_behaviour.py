@@ -231,7 +231,7 @@ def test_a_late_draw_that_cannot_be_intercepted_is_reported(accelerators):
 
 
 @pytest.mark.parametrize("how", REPLAYS)
-@pytest.mark.distinct_devices(2)  # stages on one card share its generator, and such a draw takes no lock
+@pytest.mark.distinct_devices(2)  # a checkpoint that comes late too takes no lock on a shared generator
 def test_such_a_draw_is_replayed_where_each_layer_has_its_own_checkpoint(accelerators, how):
     assert_each_mask_is_drawn_twice(accelerators[:2], how, fused_kernel)
 

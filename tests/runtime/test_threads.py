@@ -136,9 +136,11 @@ broken.forward_backward(support.pairs(), lambda *_: {}["missing"])
 
 def test_a_script_with_open_pipelines_exits_on_ctrl_c(run_python):
     script = """
-import os, signal
+import os, signal, sys
 from pipehelper import Pipeline
 from tests import support
+
+sys.modules["tabulate"] = None  # torch imports it at exit, which makes Python forget the interrupt
 
 def interrupted(model, batch):
     if len(batch[0]) == 3:

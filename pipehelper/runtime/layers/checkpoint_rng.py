@@ -17,6 +17,7 @@ from torch import nn
 from pipehelper import _torch
 from pipehelper.runtime.context import ChunkContext, thread
 from pipehelper.runtime.layers import generators
+from pipehelper.runtime.layers.rng import rng_of
 
 
 def intercept_checkpoints() -> None:
@@ -27,6 +28,11 @@ def _take_over(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """What a checkpoint should run instead, and then leave the generators alone. None keeps its own way."""
     context = thread.context
     if context is None or not context.config.takes_turns:
+        return None
+    if (rng := rng_of(context)) is None or not rng.expects_checkpoints:
+        # Nothing was held for it. Later steps will know better, so it does not count against them.
+        context.note_checkpoint(restores_generators=False)
+        context.observations.has_late_checkpoint = True
         return None
     # Between the layers inside a checkpoint, code may draw on generators that are not held as it begins.
     can_take_over = context.layer is not None or _torch.in_backward() or _is_bare_layer(context, function)

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from pipehelper import _torch
 from pipehelper.placement.devices import CPU
-from pipehelper.runtime.context import LayerCall, LayerHook, Proceed, thread
+from pipehelper.runtime.context import ChunkContext, LayerCall, LayerHook, Proceed, thread
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.generators import GeneratorLock, next_seed
 from pipehelper.runtime.layers.replay_log import ReplayLog
@@ -75,6 +75,7 @@ class ChunkRNG(LayerHook):
         # A checkpoint saves the generators, so its replay needs them all to have been ours.
         self._takes_all = policy.watches_all or (policy.restores_generators and policy.contended)
         self.only_in_checkpoints = policy.is_idle
+        self.expects_checkpoints = policy.watches_all or policy.checkpoints
         self._name: Hashable = None  # of the segment that is running
         self._seeded: _Seeded | None = None
         self._private: dict[torch.device, torch.Generator] = {}
@@ -110,7 +111,8 @@ class ChunkRNG(LayerHook):
 
     def before_backward(self) -> None:
         is_contended = self._policy.contended or any(self._seen.draws.values())
-        if is_contended and (self._policy.restores_generators or self._seen.restores_generators):
+        is_restored = self._seen.restores_generators or self._seen.has_late_checkpoint
+        if is_contended and (self._policy.restores_generators or is_restored):
             self._backward_lock = GeneratorLock(self._policy.devices)
 
     def after_backward(self) -> None:
@@ -231,7 +233,10 @@ def intercept_late_draws() -> None:
     _torch.intercept_draws(_generator_for)
 
 
-def _generator_for(device: torch.device) -> torch.Generator | None:
-    context = thread.context
+def rng_of(context: ChunkContext | None) -> ChunkRNG | None:
     hooks = () if context is None else context.all_hooks().members
-    return next((hook.generator_for(device) for hook in hooks if isinstance(hook, ChunkRNG)), None)
+    return next((hook for hook in hooks if isinstance(hook, ChunkRNG)), None)
+
+
+def _generator_for(device: torch.device) -> torch.Generator | None:
+    return None if (rng := rng_of(thread.context)) is None else rng.generator_for(device)
