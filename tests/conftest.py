@@ -95,8 +95,11 @@ def pytest_runtest_protocol(item):
     return result
 
 
-def pytest_collection_finish():
-    gc.freeze()  # spares every later gc.collect() a walk over torch and transformers
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Spares each `gc.collect()` of a file a walk over the libraries that have been imported by then."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -386,3 +386,10 @@ def test_the_state_of_an_optimizer_returns_to_its_parameters(accelerators):
             for state in optimizer.state.values() if each is model else ():
                 state["exp_avg"] = state["exp_avg"].to(accelerators[0])
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), check_device=False)
+
+
+def test_a_hook_on_one_output_is_told_that_anothers_gradient_passes_it_by():
+    output = parallelize(tiny.llama(), CPU, chunks=2)(**tiny.texts())
+    output.logits.retain_grad()
+    with pytest.warns(UserWarning, match="no gradient passes through it"):
+        output.loss.backward()

@@ -14,6 +14,7 @@ from torch import nn
 
 from pipehelper import ConstantBatchSize, Pipeline, load_checkpoint
 from pipehelper.integrations import distributed
+from tests.overlap import overlapping
 from tests.support import assert_same_gradients, assert_trains_like_unsplit
 
 STORED = Path(__file__).with_name("stored")
@@ -72,6 +73,14 @@ def test_a_model_pickled_in_version_2_opens():
     assert pickle.loads((STORED / "plan-2.pickle").read_bytes()) == pickle.loads(
         (STORED / "plan-1.pickle").read_bytes()
     )
+
+
+def test_a_pickled_parallelized_model_opens_and_overlaps():
+    model, (reference, _) = torch.load(STORED / "parallelized-2.pt", weights_only=False), train(*build())
+    with overlapping(model, backward=True):
+        loss(model, IDS).backward()
+    loss(reference, IDS).backward()
+    assert_same_gradients(model, reference)
 
 
 def test_a_new_pickle_names_one_function_of_ours():

@@ -17,6 +17,7 @@ from pipehelper.calls.training import check_differentiable, read_loss
 from pipehelper.runtime.chunk import Chunk
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.state.carried import CarriedState
+from pipehelper.runtime.state.subject import Shared
 from pipehelper.runtime.step import Step
 
 
@@ -27,17 +28,17 @@ class Pass(NamedTuple):
     batch: Any
 
 
-def train(engine: Engine, passes: Sequence[Pass], factors: Sequence[Tensor]) -> list[Tensor]:
+def train(engine: Engine, passes: Sequence[Pass], factors: Sequence[Tensor], shared: Shared) -> list[Tensor]:
     """Add the gradient of each pass's loss, times its factor. Returns the losses."""
-    return _run(engine, passes, factors)
+    return _run(engine, passes, factors, shared)
 
 
-def evaluate(engine: Engine, passes: Sequence[Pass]) -> list[Any]:
+def evaluate(engine: Engine, passes: Sequence[Pass], shared: Shared) -> list[Any]:
     """What each pass returns. It must be called without gradients."""
-    return _run(engine, passes, ())
+    return _run(engine, passes, (), shared)
 
 
-def _run(engine: Engine, passes: Sequence[Pass], factors: Sequence[Tensor]) -> list[Any]:
+def _run(engine: Engine, passes: Sequence[Pass], factors: Sequence[Tensor], shared: Shared) -> list[Any]:
     def call(index: int, batch: Any) -> tuple[Any, Tensor | None]:
         output = passes[index].function(engine.model, batch)
         if not factors:
@@ -51,13 +52,13 @@ def _run(engine: Engine, passes: Sequence[Pass], factors: Sequence[Tensor]) -> l
 
     def in_parts(*starts: int) -> list[Any]:
         parts = [slice(*bounds) for bounds in pairwise([*starts, len(passes)])]
-        return [output for part in parts for output in _run(engine, passes[part], factors[part])]
+        return [output for part in parts for output in _run(engine, passes[part], factors[part], shared)]
 
     engine.facts.workloads.take_guess()  # it was about cutting one batch, which this step cannot test
     pieces = _as_chunks(engine, passes)
     kind = "loop", kind_of_call(passes[0].function, pieces)
     try:
-        step = Step(engine, pieces, call, kind, has_loss=bool(factors), is_loop=True)
+        step = Step(engine, pieces, call, kind, has_loss=bool(factors), loop=shared)
         with step.closed_on_failure():
             # The probe learns most from a batch with all the inputs, which must not pass those before it.
             if not (fullest := step.learner.needs_probe and pieces.fullest()):

@@ -15,6 +15,7 @@ from pipehelper.calls.chunk_count import as_one_chunk, chunk_count
 from pipehelper.check.checker import Checker, Decision
 from pipehelper.check.joins import RuleJoiner
 from pipehelper.check.layouts import Batch, MostChunks
+from pipehelper.check.siblings import watch_siblings
 from pipehelper.check.subjects import Call
 from pipehelper.check.verdicts import Way
 from pipehelper.runtime.engine import Engine
@@ -96,10 +97,12 @@ class CheckedCalls:
             verdict.way, verdict.is_reported = Way.WHOLE, True  # the step has said why
             return _NOT_CUT
         try:
-            return RuleJoiner(verdict.rules, pieces.rows, decision.weights).join(outputs)
+            output = RuleJoiner(verdict.rules, pieces.rows, decision.weights).join(outputs)
         except (ValueError, TypeError) as error:
             verdict.give_up(str(error).strip())
             return _NOT_CUT
+        watch_siblings(output, engine.warnings)
+        return output
 
 
 def _spread_modules(engine: Engine) -> dict[int, str]:

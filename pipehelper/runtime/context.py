@@ -71,6 +71,9 @@ class LayerHook:
     def before_layer(self, call: LayerCall) -> None:
         """The chunk has come to a layer. It has not yet moved the arguments, or waited for the turn."""
 
+    def before_turn(self) -> None:
+        """The chunk is about to leave its stage, for a layer of this model or of a second one."""
+
     def run_layer(self, proceed: Proceed, call: LayerCall) -> Any:
         """Run the layer, in its turn. `proceed(call)` runs the later hooks and then the layer itself."""
         return proceed(call)
@@ -103,6 +106,7 @@ class HookChain:
     def __init__(self, hooks: Sequence[LayerHook]) -> None:
         self.before_forward: list[Callable[[], None]] = []
         self.before_layer: list[Callable[[LayerCall], None]] = []
+        self.before_turn: list[Callable[[], None]] = []
         self.before_function: list[Callable[[Any, Any, Any], None]] = []
         self.after_function: list[Callable[[Any, Any, Any, Any], None]] = []
         self.before_own_linear: list[Callable[[Tensor, Tensor], None]] = []
@@ -233,6 +237,8 @@ class ChunkContext:
                 torch.accelerator.set_device_index(call.device.index)  # as a turn does, for Triton
             return
         if call.stage is not None:
+            for before_turn in self.hooks.before_turn if call.stage != self.cursor.stage else ():
+                before_turn()
             self.cursor.reach(call.stage, transfers)
         elif call.is_replay:
             self.cursor.stop_if_cancelled()

@@ -36,7 +36,7 @@ from pipehelper.runtime.probe.learner import Learner
 from pipehelper.runtime.probe.uncut import note_call
 from pipehelper.runtime.probe.workload import WorkMeter
 from pipehelper.runtime.run_config import RunConfig
-from pipehelper.runtime.state.subject import Subject
+from pipehelper.runtime.state.subject import Shared, Subject
 from pipehelper.schedules.schedule import F, Schedule, Turn, W
 
 _PROBE_TURN = Turn(0, F, 0)
@@ -46,15 +46,21 @@ class Step:
     """Calls of equal `kind` are expected to take the same way through the model.
 
     `has_loss` says that `call` returns a mean loss, so that it matters what the mean is over.
-    `is_loop` says that the chunks are the user's own batches, and not the parts of one.
+    With `loop`, the chunks are the user's own batches, and not the parts of one.
     The constructor, `probe` and `run` raise `CarriedState` for a call that must not be cut. No gradient has
     been added by then, and a step with a loss does not raise it from `run` in a process group.
     """
 
     def __init__(
-        self, engine: Engine, pieces: Cut, call: Call, kind: Hashable, has_loss: bool, is_loop: bool = False
+        self,
+        engine: Engine,
+        pieces: Cut,
+        call: Call,
+        kind: Hashable,
+        has_loss: bool,
+        loop: Shared | None = None,
     ) -> None:
-        self.engine, self._call, self._has_loss, self._is_loop = engine, call, has_loss, is_loop
+        self.engine, self._call, self._has_loss, self._is_loop = engine, call, has_loss, loop is not None
         plan, instrumentation = engine.plan, engine.instrumentation
         self._guess, self._rows = engine.facts.workloads.take_guess(), sum(pieces.rows)
         note_call(plan, engine.warnings, pieces, self._guess)
@@ -66,7 +72,14 @@ class Step:
         self._kind = kind, engine.model.training, state.grad
         layers = instrumentation.layers()
         self._layer_count = len(layers)
-        subject = Subject(engine.model, layers, engine.harmless_state, pieces.rows, self._any_compiled, call)
+        subject = Subject(
+            engine.model,
+            layers,
+            engine.harmless_state,
+            pieces.rows,
+            self._any_compiled,
+            loop or Shared(call, {}),
+        )
         self.learner = Learner(
             engine.facts, engine.warnings, plan, subject, self._kind, varying_dims(pieces.chunks), has_loss
         )

@@ -174,11 +174,34 @@ class SetsTheModelForEachBatch(hf.Trainer):
         return super().training_step(model, inputs, num_items_in_batch)
 
 
+class ReadsWhatTheLossLeft(hf.Trainer):
+    def training_step(self, *args):
+        loss = super().training_step(*args)
+        self.report()
+        return loss
+
+    def report(self):
+        self.log({"part": self.part})
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.part = (loss := scores(model, inputs).mean()).item()
+        return loss / 10
+
+
 @pytest.mark.parametrize(
-    "kind", [ReadsTheLoss, ClipsEachBatch, AddsATerm, Perturbs, SwitchesForTheLoss, SetsTheModelForEachBatch]
+    "kind",
+    [
+        ReadsTheLoss,
+        ClipsEachBatch,
+        AddsATerm,
+        Perturbs,
+        SwitchesForTheLoss,
+        SetsTheModelForEachBatch,
+        ReadsWhatTheLossLeft,
+    ],
 )
-@pytest.mark.filterwarnings("ignore:Every step lets")
 def test_a_training_step_that_could_tell_is_right_and_says_so(compare, accelerators, kind):
+    warnings.filterwarnings("ignore", "Every step lets")
     with pytest.warns(UserWarning, match=f"{kind.__name__}.training_step .* do not all overlap"):
         compare(kind, accelerators if kind is AddsATerm else CPU, overlaps=False)
 
@@ -206,6 +229,44 @@ def test_a_change_from_batch_to_batch_that_begins_late_is_refused(arguments):
     trainer = attach(Alternates(tiny.llama(), arguments(CPU[0], **WINDOW), train_dataset=texts()), CPU)
     with pytest.raises(RuntimeError, match=r"within an accumulation window.*parallelize"):
         trainer.train()
+
+
+@pytest.mark.parametrize("hooked", ["model", "teacher"])
+def test_features_that_a_hook_leaves_on_the_trainer_stay_with_their_batch(compare, hooked):
+    teacher = tiny.llama().requires_grad_(False)
+
+    class Distils(hf.Trainer):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.teacher, self.features = copy.deepcopy(teacher), {}
+            layer = getattr(self, hooked).model.layers[0]
+            layer.register_forward_hook(lambda module, args, output: self.features.update(first=output))
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits = model(**inputs).logits
+            return (logits - self.teacher(**inputs).logits).square().mean() + self.features[
+                "first"
+            ].mean() * logits.mean()
+
+    with pytest.warns(UserWarning, match="changes features.* one at a time"):
+        compare(Distils, CPU * 2, ONE_ROW, overlaps=False)
+
+
+def test_a_batch_with_nothing_to_score_is_logged_as_the_stock_trainer_logs_it(compare):
+    data = texts()[:12]
+    data[2]["labels"].fill_(-100)
+    compare(settings=ONE_ROW, model=tiny.t5(), data=data)
+
+
+def test_a_subclass_of_pipeline_trainer_finds_each_batch_done(arguments):
+    class Alternates(PipelineTrainer):
+        def training_step(self, model, *args):
+            model.model.norm.variance_epsilon += self.state.global_step
+            return super().training_step(model, *args)
+
+    pipe = Pipeline(tiny.llama(), CPU, chunks=1)
+    with warnings.catch_warnings(action="ignore"):
+        assert Alternates(pipe, arguments(CPU[0], **ONE_ROW), train_dataset=texts()).train().global_step == 3
 
 
 def test_a_failed_window_leaves_nothing_for_the_next_run(compare):
@@ -237,8 +298,8 @@ def test_a_loss_that_is_assigned_afterwards_overlaps_too(arguments):
     assert sum(rows) == 17
 
 
-@pytest.mark.filterwarnings("ignore:Worker 0")
 def test_batch_norm_sees_each_batch_as_the_stock_trainer_shows_it(compare):
+    warnings.filterwarnings("ignore", "Worker 0")
     config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4, 4], depths=[2, 2], layer_type="basic")
     data = rows_of({"pixel_values": torch.randn(16, 3, 16, 16), "labels": torch.randint(2, (16,))})
     settings = {**WINDOW, "per_device_train_batch_size": 4, "learning_rate": 0.01}

@@ -1,6 +1,7 @@
 """lm-eval, `transformers.pipeline` and sentence-transformers give their stock results, and overlap."""
 
 import copy
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -108,9 +109,9 @@ def test_sentence_transformers_learns_to_rank(devices, encoder, cached):
 
 
 @pytest.mark.parametrize(("devices", "rows"), [("accelerators", 4), ("cpu", 1)], indirect=["devices"])
-@pytest.mark.filterwarnings("ignore:The last 4 calls")
 def test_a_cached_loss_repeats_the_dropout_of_its_first_pass(devices, encoder, rows):
     """It embeds each batch without gradients, and again in a hook of the backward pass."""
+    warnings.filterwarnings("ignore", "The last 4 calls")
     for module in encoder.train().modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.5

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 import trl
+from accelerate import dispatch_model
 
 from pipehelper import parallelize
 from pipehelper.integrations.transformers import attach
@@ -168,3 +169,27 @@ def test_grpo(compare, accelerators, tmp_path, reference):
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_generations": 2}
     settings |= {"max_completion_length": 4, "beta": 0.1, "max_steps": 2}
     compare(trl.GRPOTrainer, trl.GRPOConfig, model, table("prompt"), CPU, settings, extras)
+
+
+def dispatched(model, devices):
+    last = {f"model.layers.{index}": devices[index > 2] for index in range(4)}
+    first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb"], devices[0])
+    return dispatch_model(model, first | last | dict.fromkeys(["model.norm", "lm_head"], devices[1]))
+
+
+def test_sft_on_a_model_that_accelerate_has_dispatched(sft, accelerators):
+    sft(accelerators[:2], ONE_ROW, before=lambda model, devices, **_: dispatched(model, devices))
+
+
+def test_a_reference_lies_layer_for_layer_with_the_policy(arguments, accelerators):
+    args = arguments(
+        accelerators[0], trl.DPOConfig, **ONE_ROW, bf16=False, sync_ref_model=True, ref_model_sync_steps=1
+    )
+    model, reference = tiny.llama(), dispatched(tiny.llama(), accelerators[2:])
+    trainer = trl.DPOTrainer(
+        model, reference, args, train_dataset=table(*PAIRS), processing_class=tiny.tokenizer()
+    )
+    attach(trainer, accelerators[:2], balance=[1, 3])
+    with overlapping(model, backward=True):
+        trainer.train()
+    assert [each.device for each in reference.parameters()] == [each.device for each in model.parameters()]

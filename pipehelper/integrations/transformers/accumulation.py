@@ -7,13 +7,15 @@
 So whatever `training_step` sets up for all batches is still there when the step runs. If it does something
 that could tell the difference, such as reading a gradient, the batches that wait run first.
 
-A change to the model for one batch cannot be foreseen in that way. So a `training_step` that the user has
-written runs its first window one batch at a time, to show that it makes none.
+Two things cannot be foreseen in that way: that it changes the model for each batch, and that it reads what
+`compute_loss` leaves on the trainer. So a `training_step` that the user has written runs its first window one
+batch at a time, to show that it does neither.
 """
 
 from __future__ import annotations
 
 import copy
+import enum
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper.check.layouts import has_chunks
+from pipehelper.integrations.transformers import overrides
 from pipehelper.integrations.transformers.pending import PendingLoss, WatchWeights, unwatched
 from pipehelper.integrations.transformers.runner import MARKED, Request, Runner, unwrapped
 from pipehelper.integrations.transformers.surroundings import Surroundings
@@ -31,8 +34,15 @@ from pipehelper.integrations.transformers.views import Patch
 
 Method = Callable[..., Any]
 
-_LIBRARIES = ("transformers.", "trl.", "pipehelper.")
-_WATCHED_WINDOWS = 2  # of those libraries' own trainers; each look at the model reads every module
+_WATCHED_WINDOWS = 2  # of the libraries' own trainers; each look at the model reads every module
+
+
+class _Way(enum.Enum):
+    """How a batch runs."""
+
+    AT_ONCE = enum.auto()  # as under the stock trainer; a parallelized model cuts its own calls
+    IN_CHUNKS = enum.auto()  # as a step by itself, when it calls `backward`
+    TOGETHER = enum.auto()  # as one chunk of its window's step
 
 
 class Accumulation:
@@ -40,16 +50,17 @@ class Accumulation:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._trainer = runner, runner.trainer
-        steps = [vars(each).get("training_step") for each in (self._trainer, *type(self._trainer).__mro__)]
-        steps = [step.own if isinstance(step, Patch) else step for step in steps]
-        self._is_users = any(not str(step.__module__).startswith(_LIBRARIES) for step in steps if step)
+        steps = overrides.users_steps(self._trainer)
+        self._is_users, self._names = bool(steps), overrides.attributes_in(self._trainer, steps)
         self._surroundings = Surroundings(runner.pipeline, is_exact=self._is_users)
         self._expected: Hashable = None  # the surroundings that the next loss should find
         self._waiting: list[_Batch] = []
         self._unreported: list[PendingLoss] = []  # what `training_step` has returned for those
         self._run: object = None
         self._windows = 0
-        self._is_inside = self._is_unsteady = False
+        self._is_inside = False
+        # Under `PipelineTrainer`, a subclass may rely on each batch having run when `super()` returns.
+        self._may_wait = not (self._is_users and runner.cuts_methods)
 
     def get_batch_samples(self, method: Method, batches: Iterator[Any], count: int, *args: Any) -> Any:
         """The pieces of a batch that a collator has cut are counted like any other batches."""
@@ -104,7 +115,7 @@ class Accumulation:
             return method(model, inputs, *args, **options)
 
     def on_backward(self, batch: _Batch) -> None:
-        if self._ends_window or batch.is_cut:
+        if self._ends_window or batch.is_cut or not self._may_wait:
             self._run_waiting()
         elif self._is_users and not self._windows:
             self._run_waiting()
@@ -123,22 +134,27 @@ class Accumulation:
 
     def _put_off(self, request: Request) -> _Batch | None:
         """None if the batch should run at once, as it would under the stock trainer."""
-        runner, is_alone = self._runner, self._ends_window and not self._waiting
-        if not (is_cut := has_chunks(request.inputs)):
-            chunks = runner.count_chunks(request.inputs)
-            is_cut = runner.cuts_methods and (chunks > 1 or is_alone or self._is_unsteady)
-            window = getattr(self._trainer, "current_gradient_accumulation_steps", 1)
-            if not (is_cut or self._waiting) and (is_alone or window < chunks or self._is_unsteady):
-                self._expected = None
-                return None
+        if (way := self._way_for(request.inputs)) is _Way.AT_ONCE:
+            self._expected = None
+            return None
         is_watched = self._is_users or self._windows < _WATCHED_WINDOWS
         surroundings = self._surroundings.read() if is_watched else None
         if self._expected not in (None, surroundings) and not self._waiting:
             self._say("changes the model or autocast from batch to batch, or for the time of compute_loss")
-            self._is_unsteady, self._expected = True, None
+            self._may_wait, self._expected = False, None
             return None
-        self._waiting.append(batch := _Batch(self, request, is_cut, surroundings))
+        self._waiting.append(batch := _Batch(self, request, way is _Way.IN_CHUNKS, surroundings))
         return batch
+
+    def _way_for(self, inputs: Any) -> _Way:
+        if has_chunks(inputs):
+            return _Way.IN_CHUNKS
+        chunks = self._runner.count_chunks(inputs)
+        has_company = self._may_wait and (bool(self._waiting) or not self._ends_window)
+        if self._runner.cuts_methods:
+            return _Way.TOGETHER if has_company and chunks == 1 else _Way.IN_CHUNKS
+        window = getattr(self._trainer, "current_gradient_accumulation_steps", 1)
+        return _Way.TOGETHER if self._waiting or (has_company and window >= chunks) else _Way.AT_ONCE
 
     def _run_waiting(self) -> None:
         batches, self._waiting, self._expected = self._waiting, [], None
@@ -149,6 +165,7 @@ class Accumulation:
             changed = {name: value for name, value in then.items() if now.get(name) is not value}
             batch.request = batch.request._replace(attributes=changed)
         together = [batch for batch in batches if batch.factor is not None and not batch.is_cut]
+        before = overrides.fingerprints(self._trainer, self._names)
         with self._computing(), torch.enable_grad():
             if len(together) > 1:
                 factors = [batch.factor for batch in together if batch.factor is not None]
@@ -158,6 +175,11 @@ class Accumulation:
             for batch in batches:
                 if batch.loss is None:
                     batch.loss = self._run_alone(batch)
+        after = overrides.fingerprints(self._trainer, self._names)
+        if self._may_wait and (shared := sorted(name for name, _ in after.items() - before.items())):
+            late = " and has read an old value in this window" * (len(together) > 1)
+            self._say(f"reads {shared[0]}, which compute_loss changes{late}")
+            self._may_wait = False
 
     def _run_alone(self, batch: _Batch) -> Tensor:
         if batch.is_cut and batch.factor is not None:
@@ -185,8 +207,16 @@ class Accumulation:
         if not self._waiting:
             losses, self._unreported = self._unreported, []
             for each in losses:
-                loss = loss + each.computed().detach().reshape(())
+                loss = loss + self._filtered(each.computed().detach().reshape(()), loss)
         return loss.to(self._trainer.args.device)
+
+    def _filtered(self, loss: Tensor, before: Tensor) -> Tensor:
+        """The trainer logs a mean in the place of a loss that is not finite, which would spoil a sum."""
+        trainer = self._trainer
+        if not (trainer.args.logging_nan_inf_filter and trainer.is_in_train):
+            return loss
+        steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
+        return torch.where(loss.isfinite(), loss, (trainer._tr_loss + before) / steps)
 
     def _require_same_surroundings(self, batches: list[_Batch]) -> None:
         seen = {batch.surroundings for batch in batches} - {None}

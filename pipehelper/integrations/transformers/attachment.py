@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
-from pipehelper.integrations.transformers import trl
+from pipehelper.integrations.transformers import models, trl
 from pipehelper.integrations.transformers.accumulation import Accumulation
 from pipehelper.integrations.transformers.evaluation import Evaluation
 from pipehelper.integrations.transformers.runner import Runner
 from pipehelper.integrations.transformers.views import Patch
-from pipehelper.parallel import parallelize, route_calls
-from pipehelper.pipeline import Pipeline, find_pipeline
-from pipehelper.runtime.instrument.wrappers import ModuleWrapper
+from pipehelper.pipeline import find_pipeline
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -53,22 +50,12 @@ def attach(
         )
     if trainer.model_init is not None:
         raise ValueError("model_init would replace the placed model. Give the trainer a model instead.")
-    model: Any = trainer.model
-    present = find_pipeline(model)
+    present = find_pipeline(cast(nn.Module, trainer.model))
     has_replicas = options.get("process_group") is not None or (present and present._replicas is not None)
     refuse_conflicts(trainer.args, bool(has_replicas))
-    check = options.setdefault("check", True)
-    if present is not None and present.model is model and devices is None and len(options) == 1:
-        pipeline = present
-    else:
-        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-        inherited = _options_of(
-            present, keeps_cut=devices is None and not {"layers", "schedule"} & set(options)
-        )
-        devices = devices if devices is not None else present.plan.devices if present else _devices_of(model)
-        pipeline = Pipeline(model, devices, **{**inherited, **options})
-    route_calls(pipeline, check)
-    _parallelize_other_models(trainer, pipeline, check)
+    pipeline, check = models.pipeline_for(trainer, devices, options), options.get("check", True)
+    for model in models.other_models(trainer).values():
+        models.place_beside(model, pipeline, check)
     take_over(Runner(trainer, pipeline, cuts_methods=False, check=check))
     return trainer
 
@@ -127,43 +114,3 @@ def refuse_conflicts(args: TrainingArguments, has_replicas: bool) -> None:
             f"optim={optimizer!r} updates weights during the backward pass, while other chunks still "
             "need them. Choose an optimizer that steps afterwards."
         )
-
-
-def _options_of(pipeline: Pipeline | None, keeps_cut: bool) -> dict[str, Any]:
-    """What a new pipeline takes over, whose model may wrap that one's, as peft's does."""
-    if pipeline is None:
-        return {}
-    plan, engine = pipeline.plan, pipeline._engine
-    options = {
-        "chunks": plan.chunks,
-        "schedule": plan.schedule,
-        "recompute": [pipeline.model.get_submodule(name) for name in plan.recomputed],
-        "timeout": engine.timeout,
-        "harmless_state": [f"*{name}" for name in engine.harmless_state],
-    }
-    chosen = {"balance": plan.balance, "memory": plan.limits} if keeps_cut else {}
-    return options | {name: value for name, value in chosen.items() if name in plan._given}
-
-
-def _devices_of(model: nn.Module) -> list[torch.device] | None:
-    """Those of a model whose pipeline is gone, as after `load(...).model`."""
-    for module in model.modules():
-        if isinstance(wrapper := vars(module).get("forward"), ModuleWrapper):
-            devices = list(wrapper.instrumentation.stage_devices)
-            return list(dict.fromkeys(devices)) if wrapper.instrumentation.moves else devices
-    return None
-
-
-def _parallelize_other_models(trainer: Trainer, pipeline: Pipeline, check: bool) -> None:
-    own, plan = set(pipeline.model.modules()), pipeline.plan
-    for model in {x for x in vars(trainer).values() if isinstance(x, PreTrainedModel)}:
-        if not own.isdisjoint(model.modules()):
-            continue
-        if (present := find_pipeline(model)) is not None and present.model is model:
-            route_calls(present, check)
-            continue
-        with suppress(ValueError):  # it has no layers, or accelerate has put it elsewhere: it works as it is
-            timeout = pipeline._engine.timeout
-            parallelize(
-                model, plan.devices, chunks=plan.chunks, optimizer="none", timeout=timeout, check=check
-            )

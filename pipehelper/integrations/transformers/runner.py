@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipehelper.batch import Whole, cut
 from pipehelper.batch.fixed import concatenate
@@ -15,9 +15,11 @@ from pipehelper.calls import loop
 from pipehelper.calls.training import Scaling
 from pipehelper.check.layouts import has_chunks
 from pipehelper.integrations.transformers import trl
+from pipehelper.integrations.transformers.models import other_models
 from pipehelper.integrations.transformers.precision import MixedPrecision
 from pipehelper.integrations.transformers.views import view_of
 from pipehelper.pipeline import Pipeline
+from pipehelper.runtime.state.subject import Shared
 
 MARKED = "pipehelper_chunks"
 """A trainer expects a mapping, so a batch that a collator has cut travels in one, under this key."""
@@ -88,12 +90,14 @@ class Runner:
     def train_together(self, requests: Sequence[Request], factors: Sequence[Tensor]) -> list[Tensor]:
         engine, passes = self.pipeline._engine, self._passes(requests)
         with self.precision.around_step():
-            return engine.exclusively(lambda: loop.train(engine, passes, factors))
+            return engine.exclusively(lambda: loop.train(engine, passes, factors, self._shared()))
 
     def evaluate_together(self, requests: Sequence[Request]) -> list[Any]:
         engine, passes, home = self.pipeline._engine, self._passes(requests), self.trainer.args.device
         with self.precision.around_step():
-            return engine.exclusively(lambda: engine.links.move_all(loop.evaluate(engine, passes), home))
+            return engine.exclusively(
+                lambda: engine.links.move_all(loop.evaluate(engine, passes, self._shared()), home)
+            )
 
     def train_in_chunks(self, request: Request, factor: Tensor) -> Tensor:
         function, batch = self._pass(request)
@@ -110,6 +114,14 @@ class Runner:
             result = self.pipeline._call((batch,), {}, self._check, call, weight)
         return self.pipeline._engine.links.move_all(result, self.trainer.args.device)
 
+    def _shared(self) -> Shared:
+        """All batches see the trainer's containers, and a hook on any of its models may fill one."""
+        trainer = self.trainer
+        containers = {name: value for name, value in vars(trainer).items() if isinstance(value, dict | list)}
+        modules = {name: value for name, value in vars(trainer).items() if isinstance(value, nn.Module)}
+        named = {"the trainer": trainer, **modules, **other_models(trainer)}
+        return Shared(partial(type(trainer).compute_loss, **named), containers)
+
     def _joined(self, inputs: Any) -> Any:
         """A collator's chunks, for a `training_step` that needs their loss before it calls `backward`."""
         return inputs if (marked := unwrapped(inputs)) is inputs else concatenate(self.pieces_of(marked), 0)
@@ -124,12 +136,22 @@ class Runner:
     def _pass(self, request: Request) -> loop.Pass:
         trainer, batch = self.trainer, {"inputs": unwrapped(request.inputs)}
         batch |= {name: Whole(x) if isinstance(x, list) else x for name, x in request.options.items()}
-        # The method is bound in too, so that the settings which it reads of the trainer tell its calls apart.
-        code = getattr(type(trainer), request.method), trainer
-        return loop.Pass(partial(self._in_chunk, request.method, dict(request.attributes), *code), batch)
+        # Calls are told apart by the functions and settings that this binds, so it binds the method's code.
+        code = getattr(type(trainer), request.method)
+        return loop.Pass(
+            partial(self._in_chunk, request.method, dict(request.attributes), code, trainer), batch
+        )
 
-    def _in_chunk(self, method: str, attributes: Mapping[str, Any], *args: Any) -> Any:
-        options = dict(args[-1])
+    def _in_chunk(
+        self,
+        method: str,
+        attributes: Mapping[str, Any],
+        code: object,
+        trainer: Any,
+        model: nn.Module,
+        batch: Any,
+    ) -> Any:
+        options = dict(batch)
         inputs = copy.copy(options.pop("inputs"))  # `compute_loss` pops the labels
         if self.pipeline._checked_calls.checker.is_checking:
             attributes = {**attributes, "log": _discard}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pipehelper import _torch
 from pipehelper.calls import loop
 from pipehelper.pipeline import Pipeline, find_pipeline
+from pipehelper.runtime.state.subject import Shared
 
 _MOST_NESTED = 64  # batches, each of which takes a few frames of Python's stack
 _LEAST_BYTES = 1024  # that are worth a copy to the host
@@ -60,7 +61,9 @@ def _references(trainer: Any, pipeline: Pipeline, batches: Sequence[Any]) -> lis
         else:
             home = trainer.args.device
             outputs.extend(
-                engine.exclusively(lambda: engine.links.move_all(loop.evaluate(engine, passes), home))
+                engine.exclusively(
+                    lambda: engine.links.move_all(loop.evaluate(engine, passes, Shared(_call, {})), home)
+                )
             )
         return outputs[index]
 

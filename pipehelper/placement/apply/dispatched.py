@@ -55,6 +55,10 @@ def remove_dispatch_hooks(model: nn.Module, *, pin: bool = True) -> None:
     for module in hooked:
         aligning = _aligning_hooks(module)
         rest = [hook for hook in getattr(vars(module)["_hf_hook"], "hooks", ()) if hook not in aligning]
+        if not _is_accelerates(module.forward):
+            # A later forward, such as TRL's, may call accelerate's. That must stay, with nothing left to do.
+            vars(module)["_hf_hook"] = hooks.SequentialHook(*rest)
+            continue
         hooks.remove_hook_from_module(module)
         if module.forward == type(module).forward.__get__(module):
             del module.forward  # accelerate leaves the bound method behind, a cycle that delays freeing
@@ -62,6 +66,10 @@ def remove_dispatch_hooks(model: nn.Module, *, pin: bool = True) -> None:
             hooks.add_hook_to_module(module, hook, append=True)
     if pin:
         vars(hooked[0])[_MARK] = True
+
+
+def _is_accelerates(forward: Any) -> bool:
+    return getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks"
 
 
 def devices_of(model: nn.Module) -> tuple[torch.device, ...]:

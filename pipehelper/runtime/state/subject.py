@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from pipehelper.runtime.config import Layer
+
+
+class Shared(NamedTuple):
+    """What the chunks of a step share, beside the model.
+
+    Attributes:
+        code: A function that names whatever they do. It is only read, never called.
+        containers: Lists and dicts in which no chunk should leave a tensor for a later turn, by name.
+    """
+
+    code: Callable[..., Any]
+    containers: Mapping[str, Any]
 
 
 class Subject(NamedTuple):
@@ -20,7 +32,7 @@ class Subject(NamedTuple):
         declared: The patterns of the names that the user calls harmless.
         rows: Those of each chunk.
         is_compiled: Whether any layer is, so that neither its reads nor its writes can be seen.
-        call: What each chunk runs.
+        shared: What else the chunks have in common.
     """
 
     model: nn.Module
@@ -28,7 +40,7 @@ class Subject(NamedTuple):
     declared: Sequence[str]
     rows: Sequence[int]
     is_compiled: bool
-    call: Callable[..., Any]
+    shared: Shared
 
     @property
     def is_cut(self) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.batch.tree import SCALARS
-from pipehelper.runtime.context import LayerCall, LayerHook
+from pipehelper.runtime.context import LayerHook
 from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.state.snapshot import Change
 from pipehelper.runtime.state.subject import Subject, is_declared
@@ -42,20 +42,17 @@ class Variable(NamedTuple):
 
 def shared_with_hooks(subject: Subject) -> list[Variable]:
     """The variables that both the call and a forward hook name. The hook may be on a teacher, too."""
-    named = list(_variables(subject.call, _MOST_CALLS))
+    named = list(_variables(subject.shared.code, _MOST_CALLS))
     models = {id(x): x for x in (subject.model, *(each.value for each in named)) if isinstance(x, nn.Module)}
     tables = (
         table for model in models.values() for m in model.modules() for table in _torch.registries(m)[2]
     )
     hooked = [each for table in tables for hook in table.values() for each in _variables(hook, _MOST_CALLS)]
     known = {identity for each in hooked for identity in each.identities()}
-    return [
-        each
-        for each in named
-        if each.identities() & known
-        and not is_closed(type(each.value))
-        and not is_declared(each.name, subject.declared)
-    ]
+    containers = dict(subject.shared.containers)
+    found = [Variable(name, containers, name) for name in containers]
+    found += [each for each in named if each.identities() & known and not is_closed(type(each.value))]
+    return [each for each in found if not is_declared(each.name, subject.declared)]
 
 
 class LookAtVariables(LayerHook):
@@ -65,11 +62,10 @@ class LookAtVariables(LayerHook):
         self._before = [(each, _floats_in(each)) for each in variables]
         self._changed = observations.changed
 
-    def before_layer(self, call: LayerCall) -> None:
-        if (cursor := call.context.cursor) is not None and call.stage not in (None, cursor.stage):
-            for variable, before in self._before:
-                if _floats_in(variable).keys() - before.keys():
-                    self._changed[Change(variable.name)] = None
+    def before_turn(self) -> None:
+        for variable, before in self._before:
+            if _floats_in(variable).keys() - before.keys():
+                self._changed[Change(variable.name)] = None
 
     def after_forward(self) -> None:
         self._before = []

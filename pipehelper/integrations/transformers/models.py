@@ -1,0 +1,97 @@
+"""The pipelines of a trainer's models: the one that it trains, and a reference, a teacher or the like."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, Trainer
+
+from pipehelper.parallel import parallelize, route_calls
+from pipehelper.pipeline import Pipeline, find_pipeline
+from pipehelper.placement.apply.dispatched import is_dispatched, remove_dispatch_hooks
+from pipehelper.runtime.instrument.wrappers import ModuleWrapper
+
+_MOST_ITEMS = 64  # a longer list on a trainer holds data
+
+
+def pipeline_for(
+    trainer: Trainer, devices: Iterable[str | int | torch.device] | None, options: Mapping[str, Any]
+) -> Pipeline:
+    """That of the trainer's model, which is parallelized. It is a new one unless nothing needs to change."""
+    model: Any = trainer.model
+    present, check = find_pipeline(model), options.get("check", True)
+    if present is not None and present.model is model and devices is None and set(options) <= {"check"}:
+        route_calls(present, check)
+        return present
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    inherited = _options_of(present, keeps_cut=devices is None and not {"layers", "schedule"} & set(options))
+    if devices is None:
+        devices = _devices_of(model) if present is None else present.plan.devices
+    return Pipeline.of(parallelize(model, devices, **{**inherited, **options}))
+
+
+def other_models(trainer: Trainer) -> dict[str, nn.Module]:
+    """The models of transformers that it holds beside its own, by name."""
+    model: Any = trainer.model
+    own = set(model.modules())
+    return {name: each for name, each in _named_models(trainer) if own.isdisjoint(each.modules())}
+
+
+def place_beside(model: nn.Module, pipeline: Pipeline, check: bool) -> None:
+    """Parallelize another model on the same devices, and layer for layer if it has as many."""
+    if (present := find_pipeline(model)) is not None and present.model is model:
+        route_calls(present, check)
+        return
+    plan = pipeline.plan
+    options: dict[str, Any] = {
+        "chunks": plan.chunks,
+        "optimizer": "none",
+        "timeout": pipeline._engine.timeout,
+        "check": check,
+    }
+    with suppress(ValueError):  # part of it is offloaded
+        if is_dispatched(model) and not plan.dispatched:  # TRL loads a reference with device_map="auto"
+            remove_dispatch_hooks(model, pin=False)
+    same_cut = {"devices": plan.devices, "balance": plan.balance, "schedule": plan.schedule}
+    places: list[dict[str, Any]] = [same_cut, {"devices": plan.devices}, {}]
+    for place in places[: 2 + plan.dispatched]:
+        with suppress(ValueError):  # where none of these can be had, it works as it is
+            parallelize(model, **place, **options)
+            return
+
+
+def _named_models(trainer: Trainer) -> Iterator[tuple[str, nn.Module]]:
+    for name, value in vars(trainer).items():
+        is_few = isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS
+        items = (value.items() if isinstance(value, dict) else enumerate(value)) if is_few else ()
+        named = [(name, value), *((f"{name}[{key!r}]", item) for key, item in items)]
+        yield from (each for each in named if isinstance(each[1], PreTrainedModel))
+
+
+def _options_of(pipeline: Pipeline | None, keeps_cut: bool) -> dict[str, Any]:
+    """What a new pipeline takes over, whose model may wrap that one's, as peft's does."""
+    if pipeline is None:
+        return {}
+    plan, engine = pipeline.plan, pipeline._engine
+    options: dict[str, Any] = {
+        "chunks": plan.chunks,
+        "schedule": plan.schedule,
+        "recompute": [pipeline.model.get_submodule(name) for name in plan.recomputed],
+        "timeout": engine.timeout,
+        "harmless_state": [f"*{name}" for name in engine.harmless_state],
+    }
+    chosen = {"balance": plan.balance, "memory": plan.limits} if keeps_cut else {}
+    return options | {name: value for name, value in chosen.items() if name in plan._given}
+
+
+def _devices_of(model: nn.Module) -> list[torch.device] | None:
+    """Those of a model whose pipeline is gone, as after `load(...).model`."""
+    for module in model.modules():
+        if isinstance(wrapper := vars(module).get("forward"), ModuleWrapper):
+            devices = list(wrapper.instrumentation.stage_devices)
+            return list(dict.fromkeys(devices)) if wrapper.instrumentation.moves else devices
+    return None
