@@ -108,3 +108,16 @@ def test_side_inputs_are_relayed_and_a_tied_weight_crosses_once(virtual, acceler
         (0, 3): [weight],
         (3, 0): [weight],
     }
+
+
+def test_a_second_model_keeps_the_devices_as_busy_as_a_second_call_does(accelerators, virtual):
+    model, other, x = support.mlp(), support.mlp(), torch.randn(16, support.WIDTH)
+    pipe, _ = Pipeline(model, accelerators, chunks=8, schedule="1f1b"), Pipeline(other, accelerators)
+
+    def time_with(second):
+        for _ in range(2):
+            with virtual.trace() as log:
+                pipe.forward_backward(x, lambda model, x: second(model(x)).mean())
+        return replay(log, lambda entry: float(bool(entry.flops))).makespan
+
+    assert time_with(other) < 1.1 * time_with(model)

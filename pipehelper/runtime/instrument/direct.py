@@ -43,14 +43,14 @@ def call_directly(
 ) -> Any:
     """As with accelerate's `device_map`, the result goes to the device of the first input.
 
-    A `host` fetches what it needs of the result by itself, so that stays where it is.
+    With a `host`, nothing is moved ahead of the layers' turns, which would stall a device that others use.
     """
     is_replay = _torch.in_backward()
 
     def call(context: ChunkContext) -> Any:
-        if is_replay or not instrumentation.moves:
+        if is_replay or host or not instrumentation.moves:
             return forward(*args, **kwargs)
-        home, fetch = None if host else first_device((args, kwargs)), context.activations.fetch
+        home, fetch = first_device((args, kwargs)), context.activations.fetch
         with auto_device(False):
             pending = PendingArgs(context.activations, args, kwargs, device)
             moved_args, moved_kwargs = pending.receive()
