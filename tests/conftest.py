@@ -108,7 +108,7 @@ def _seed():
 
 
 @pytest.fixture
-def virtual(request):
+def virtual(request, monkeypatch):
     """The vdev module, for its log and faults. The test fails if it leaves a race behind."""
     if request.config.getoption("--devices"):
         pytest.skip("needs the default virtual devices, and --devices names others")
@@ -116,6 +116,7 @@ def virtual(request):
         if os.environ.get("CI") == "true":
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # transformers refuses to look for some for these devices
     yield vdev
     fail_on_races()
 

@@ -32,11 +32,6 @@ SAVED = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _no_hub_kernels(monkeypatch):
-    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # transformers would look for some, even for virtual devices
-
-
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     """A model that reads bytes."""

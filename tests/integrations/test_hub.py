@@ -19,11 +19,6 @@ CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["The capital of France is", "Water boils at", "One, two, three, four, five, six,"]
 
 
-@pytest.fixture(autouse=True)
-def _no_hub_kernels(monkeypatch):
-    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # transformers would look for some, even for virtual devices
-
-
 def both(cls, name, devices):
     plain = cls.from_pretrained(name, dtype=torch.float32)
     return plain, Pipeline(copy.deepcopy(plain), devices, chunks=3)

@@ -12,11 +12,6 @@ from pipehelper.placement import make_plan
 from tests.placement.models import gpt2, llama, t5, tokens
 
 
-@pytest.fixture(autouse=True)
-def _no_hub_kernels(monkeypatch):
-    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # transformers knows none for virtual devices
-
-
 def saved(model, folder, **options):
     model.save_pretrained(folder, **options)
     return model.eval()
@@ -130,3 +125,15 @@ def test_a_model_from_the_hub(accelerators):
         expected = transformers.AutoModelForCausalLM.from_pretrained(name)(ids).logits
         assert pipe.plan.balance == (6, 0)
         torch.testing.assert_close(pipe(ids).logits.cpu(), expected, rtol=1e-4, atol=1e-3)
+
+
+def test_the_norm_keeps_its_stage_when_a_change_of_mode_swaps_kernels(tmp_path):
+    reference = saved(llama(), tmp_path)
+    pipe = load(tmp_path, ["cpu"] * 2, chunks=2, balance=[reference.config.num_hidden_layers, 0])
+    if not getattr(pipe.model, "use_kernels", False):
+        pytest.skip("this transformers swaps no kernels in by default")
+    found = pipe.model.model.norm.forward
+    pipe.model.train()
+    assert pipe.model.model.norm.forward is not found
+    assert_trains_like(pipe, reference.train())
+    assert type(pipe.model.model.norm.forward) is type(found)
