@@ -23,15 +23,20 @@ from pipehelper import Pipeline
 from pipehelper.integrations.transformers import attach, load
 
 FORMS = [["messages"], ["prompt", "completion"], ["text"]]
-# Cells stay the text that they are, even "007" or "NA". The separator is found from the file.
-read_table = partial(
-    pandas.read_csv, sep=None, engine="python", dtype=str, na_filter=False, encoding="utf-8-sig"
-)
+
+
+def read_csv(path: str) -> datasets.Dataset:
+    """Cells stay the text that they are, even "007" or "NA"."""
+    with open(path, encoding="utf-8-sig") as file:
+        separator = max(",;\t", key=file.readline().count)
+    return datasets.Dataset.from_pandas(pandas.read_csv(path, sep=separator, dtype=str, na_filter=False))
+
+
 READERS = {
     ".txt": partial(datasets.Dataset.from_text, encoding="utf-8-sig"),
     ".json": datasets.Dataset.from_json,
     ".jsonl": datasets.Dataset.from_json,
-    ".csv": lambda path: datasets.Dataset.from_pandas(read_table(path)),
+    ".csv": read_csv,
     ".parquet": datasets.Dataset.from_parquet,
 }
 
@@ -39,18 +44,22 @@ READERS = {
 def read_examples(path: Path) -> datasets.Dataset:
     if (reader := READERS.get(path.suffix.lower())) is None:
         raise ValueError(f"The name of {path} must end in one of {', '.join(READERS)}.")
-    if not path.is_file():
-        raise ValueError(f"{path} is no file.")
+    if not path.is_file() or not path.stat().st_size:
+        raise ValueError(f"{path} is empty, or is no file.")
     try:
         data = reader(str(path))
     except Exception as error:
-        raise ValueError(f"Cannot read {path}, which must be in UTF-8: {error.__cause__ or error}") from None
+        raise ValueError(
+            f"Cannot read {path} as {path.suffix} in UTF-8. {error.__cause__ or error}"
+        ) from None
     data = data.rename_columns({name: name.strip().lower() for name in data.column_names})
     if (form := next((form for form in FORMS if set(form) <= set(data.column_names)), None)) is None:
         raise ValueError(
             f'{path} needs "text", or "prompt" and "completion", or "messages", but has {data.column_names}.'
         )
-    data = data.select_columns(form).filter(lambda row: any(map(is_filled, row.values())))
+    rows, data = len(data), data.select_columns(form).filter(lambda row: any(map(is_filled, row.values())))
+    if len(data) < rows:
+        print(f"Left out {rows - len(data)} rows of {path} that have no text.")
     for number, row in enumerate(data, 1):
         if missing := [name for name in form if not is_filled(row[name])]:
             raise ValueError(

@@ -38,6 +38,11 @@ def test_a_file_from_windows_reads_as_a_clean_one(tmp_path, name):
     assert trl_sft.read_examples(path).to_list() == ROWS
 
 
+def test_a_table_of_one_column_keeps_its_cells_as_text(tmp_path):
+    (path := tmp_path / "data.csv").write_text('text\n007\nNA\n"a, b"\n', "utf-8")
+    assert list(trl_sft.read_examples(path)["text"]) == ["007", "NA", "a, b"]
+
+
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
