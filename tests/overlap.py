@@ -7,22 +7,36 @@ from unittest import mock
 
 from pipehelper import Pipeline
 from pipehelper.runtime.executor.timer import TurnTimer
+from pipehelper.schedules.schedule import F
 
 
 @contextmanager
 def recorded(model):
     """Gives a list that, after the block, has the pairs of turns of two chunks that were under way at once.
 
-    Every turn is made to last, since a tiny layer is done before another thread wakes. The check's trial runs
-    are not recorded.
+    A tiny layer is done before another thread wakes, so each kind of turn is made to last until one has had
+    company. The check's trial runs are not recorded.
     """
-    stop, pairs = TurnTimer.stop, []
+    start, stop, pairs = TurnTimer.start, TurnTimer.stop, []
+    running, accompanied, patience = {}, set(), iter([20] * 40)
+
+    def start_and_note(timer, turn, worker):
+        running[timer, turn] = timing = start(timer, turn, worker)
+        return timing
 
     def stop_later(timer, timing):
-        time.sleep(0.002)
+        turn = timing.turn
+        kind = timer, turn.kind is F
+        for _ in range(0 if kind in accompanied else next(patience, 2)):
+            if any(each is timer and other.chunk != turn.chunk for each, other in list(running)):
+                accompanied.add(kind)
+                break
+            time.sleep(0.001)
         stop(timer, timing)
+        del running[timer, turn]
 
-    with mock.patch.object(TurnTimer, "stop", stop_later), Pipeline.of(model).profile() as profile:
+    patched = mock.patch.multiple(TurnTimer, start=start_and_note, stop=stop_later)
+    with patched, Pipeline.of(model).profile() as profile:
         yield pairs
     pairs += [
         (a.turn, b.turn)

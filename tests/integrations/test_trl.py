@@ -166,9 +166,10 @@ def test_grpo(compare, accelerators, tmp_path, reference):
 
     tiny.llama().save_pretrained(tmp_path / "model")
     model = hf.LlamaForCausalLM.from_pretrained(tmp_path / "model")
+    devices = accelerators[:2] if reference == "adapter" else CPU
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_generations": 2}
     settings |= {"max_completion_length": 4, "beta": 0.1, "max_steps": 2}
-    compare(trl.GRPOTrainer, trl.GRPOConfig, model, table("prompt"), CPU, settings, extras)
+    compare(trl.GRPOTrainer, trl.GRPOConfig, model, table("prompt"), devices, settings, extras)
 
 
 def dispatched(model, devices):
