@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -108,7 +109,7 @@ def _seed():
 
 
 @pytest.fixture
-def virtual(request, monkeypatch):
+def virtual(request):
     """The vdev module, for its log and faults. The test fails if it leaves a race behind."""
     if request.config.getoption("--devices"):
         pytest.skip("needs the default virtual devices, and --devices names others")
@@ -116,12 +117,10 @@ def virtual(request, monkeypatch):
         if os.environ.get("CI") == "true":
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
-    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # transformers refuses to look for some for these devices
-    yield vdev
-    fail_on_races()
-
-
-def fail_on_races():
+    with mock.patch.dict(
+        os.environ, USE_HUB_KERNELS="0"
+    ):  # transformers has none for these devices, and raises
+        yield vdev
     gc.collect()  # a missing record_stream shows when the memory is freed
     for index in range(torch.accelerator.device_count()):
         vdev.set_capacity(index, 0)

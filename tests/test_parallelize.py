@@ -202,10 +202,12 @@ def test_a_pickle_that_is_loaded_onto_the_host_is_a_plain_model(accelerators):
 
 def test_closing_leaves_an_ordinary_placed_model(accelerators):
     plain, model = both(LanguageModel(), accelerators)
-    before = homes(model)
+    before, others = homes(model), worker_threads()
+    model(tokens()["ids"])
+    assert worker_threads() - others
     Pipeline.of(model).close()
     torch.testing.assert_close(model(ids := tokens()["ids"]), plain(ids))
-    assert homes(model) == before and not worker_threads()
+    assert homes(model) == before and worker_threads() <= others
     with pytest.raises(ValueError, match="no open pipeline"):
         Pipeline.of(model)
     assert set(homes(pickle.loads(pickle.dumps(model.cpu()))).values()) == {torch.device("cpu")}

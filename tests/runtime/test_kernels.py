@@ -169,8 +169,8 @@ class Meets(nn.Module):
         return self.linear(functional.dropout(x, 0.5)).tanh()
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("where", ["inside", "around"])
+# A reentrant one around a stage's first layer is replayed in the turn before, and waits for this generator.
+@pytest.mark.parametrize(("where", "reentrant"), [("inside", False), ("inside", True), ("around", False)])
 @pytest.mark.distinct_devices(2)  # on one card, checkpointed layers take turns at its generator
 def test_the_models_own_checkpoints_overlap_under_dropout(accelerators, where, reentrant):
     barrier, waits, met = threading.Barrier(2, timeout=20), {}, []
@@ -187,8 +187,7 @@ def test_the_models_own_checkpoints_overlap_under_dropout(accelerators, where, r
 
         inside, around = (wrap or call, call) if where == "inside" else (call, wrap or call)
         torch.manual_seed(0)
-        # A reentrant checkpoint around a stage's first layer is replayed in the turn of the stage before.
-        layers = [Meets(each, inside) for each in [lambda _: None, meet] * 2]
+        layers = [Meets(meet, inside) for _ in range(2)]
         model = Stack(layers, lambda model, x: reduce(lambda x, layer: around(layer, x), model.layers, x))
         pipe, x = Pipeline(model, accelerators[:2], chunks=4, schedule="gpipe"), pairs(8)[0].requires_grad_()
         for step in range(2):
