@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -117,10 +116,13 @@ def virtual(request):
         if os.environ.get("CI") == "true":
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
-    with mock.patch.dict(
-        os.environ, USE_HUB_KERNELS="0"
-    ):  # transformers has none for these devices, and raises
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("USE_HUB_KERNELS", "0")  # transformers refuses to look for some for these devices
         yield vdev
+    fail_on_races()
+
+
+def fail_on_races():
     gc.collect()  # a missing record_stream shows when the memory is freed
     for index in range(torch.accelerator.device_count()):
         vdev.set_capacity(index, 0)
