@@ -78,7 +78,7 @@ class Engine:
 
     def exclusively(self, function: Callable[[], T], even_if_closed: bool = False) -> T:
         """Run one call of the pipeline. Calls from several threads take turns."""
-        if id(self) in _stepping.get():
+        if self.is_stepping:
             raise RuntimeError(
                 "The pipeline was called from inside its own step, and would wait for itself. In "
                 "compute_loss, call the model that you are given: model(...), not pipe(...)."
@@ -120,7 +120,7 @@ class Engine:
             _stepping.reset(token)
 
     def close(self, reason: str) -> None:
-        if id(self) in _stepping.get():
+        if self.is_stepping:
             raise RuntimeError("A pipeline cannot be closed from inside its own step. Close it afterwards.")
         with self._lock:
             self._closed, self.facts = reason, FactsCache()
@@ -143,7 +143,7 @@ class Engine:
         """Whether the call has left no graph, and no state on the model, and no other pipeline shares it."""
         work, own = self.facts.workloads.work, set(self.model.parameters())
         with _engines_lock:
-            others = [engine for engine in _engines if engine is not self and not engine._closed]
+            others = [engine for engine in _engines if engine is not self and not engine.is_closed]
         is_shared = any(not own.isdisjoint(engine.model.parameters()) for engine in others)
         return not (work is None or work.training or self.facts.writes_attributes or is_shared)
 
@@ -173,13 +173,13 @@ class Engine:
 
 def refuse_takeover_from_inside(model: nn.Module) -> None:
     """A new pipeline closes the model's old one, which cannot be done during that one's step."""
-    if any(id(engine) in _stepping.get() for engine in _engines_of(model)):
+    if any(engine.is_stepping for engine in _engines_of(model)):
         raise RuntimeError("A Pipeline cannot be built from inside a step of its model. Build it afterwards.")
 
 
 def open_engine_of(model: nn.Module) -> Engine | None:
     """That of the pipeline which runs `model`, a part of it or a holder of it."""
-    return next((engine for engine in _engines_of(model) if not engine._closed), None)
+    return next((engine for engine in _engines_of(model) if not engine.is_closed), None)
 
 
 def _engines_of(model: nn.Module) -> list[Engine]:

@@ -57,8 +57,10 @@ def place_beside(model: nn.Module, pipeline: Pipeline, check: bool) -> None:
         if is_dispatched(model) and not plan.dispatched:  # TRL loads a reference with device_map="auto"
             remove_dispatch_hooks(model, pin=False)
     same_cut = {"devices": plan.devices, "balance": plan.balance, "schedule": plan.schedule}
-    places: list[dict[str, Any]] = [same_cut, {"devices": plan.devices}, {}]
-    for place in places[: 2 + plan.dispatched]:
+    places: list[dict[str, Any]] = [same_cut, {"devices": plan.devices}]
+    if plan.dispatched:
+        places.append({})  # where accelerate has put it
+    for place in places:
         with suppress(ValueError):  # where none of these can be had, it works as it is
             parallelize(model, **place, **options)
             return

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipehelper import _torch
 from pipehelper.batch import map_tensors
 from pipehelper.runtime.layers.shortcuts import OwnMode
+from pipehelper.runtime.memory.parameters import lies_in_weight
 from pipehelper.runtime.state.writes import written_by
 
 _SCALE = {"mul", "div", "__rmul__", "__truediv__", "true_divide", "multiply", "divide"}
@@ -110,6 +111,4 @@ def unwatched() -> Iterator[None]:
 
 def _is_weight(tensor: Tensor) -> bool:
     """A view counts, as in `weight[index] += noise`."""
-    if isinstance(tensor, PendingLoss):
-        return False
-    return isinstance(tensor, nn.Parameter) or isinstance(_torch.base_of(tensor), nn.Parameter)
+    return not isinstance(tensor, PendingLoss) and lies_in_weight(tensor)

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from pipehelper import _torch
 from pipehelper.calls import loop
 from pipehelper.pipeline import Pipeline, find_pipeline
+from pipehelper.runtime.memory.parameters import lies_in_weight
 from pipehelper.runtime.state.subject import Shared
 
 _MOST_NESTED = 64  # batches, each of which takes a few frames of Python's stack
 _LEAST_BYTES = 1024  # that are worth a copy to the host
+_OFFLOADING = "maybe_activation_offload_context"
 
 
 def with_references(trainer: Any, batches: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -84,14 +86,15 @@ def replace_activation_offloading(trainer: Any) -> None:
         setattr(trainer, _OFFLOADING, torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host))
 
 
-_OFFLOADING = "maybe_activation_offload_context"
-
-
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
     """Both copies are made on the compute stream of the tensor's device, which keeps them in order."""
     with _torch.no_function_modes():
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(_torch.base_of(tensor), nn.Parameter)
-        if is_weight or tensor.is_cpu or type(tensor) is not Tensor or tensor.nbytes < _LEAST_BYTES:
+        if (
+            lies_in_weight(tensor)
+            or tensor.is_cpu
+            or type(tensor) is not Tensor
+            or tensor.nbytes < _LEAST_BYTES
+        ):
             return tensor.detach(), tensor.device
         return tensor.detach().to("cpu", non_blocking=True), tensor.device
 

@@ -25,6 +25,11 @@ def is_weight(tensor: Tensor) -> bool:
     return whole and base.is_contiguous() and base.storage_offset() == tensor.storage_offset() == 0
 
 
+def lies_in_weight(tensor: Tensor) -> bool:
+    """Whether it is a parameter or any view of one. Unlike with `is_weight`, a part of it counts."""
+    return isinstance(tensor, nn.Parameter) or isinstance(_torch.base_of(tensor), nn.Parameter)
+
+
 class ParameterStore:
     """`ready` marks where each device's queue stood when the step began. A copy need not wait for more."""
 
