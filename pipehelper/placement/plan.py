@@ -62,6 +62,8 @@ class Plan(Stored):
         measured: Whether an example was measured. If not, `memory` knows nothing of activations.
         dispatched: Whether accelerate had placed the model, which then stays as it is.
         speeds: The relative speed of each worker.
+        slices: The number of pieces for each row, if that was given.
+        streamed: The layers whose weights stay on the host, and are uploaded for their turns.
     """
 
     devices: tuple[torch.device, ...]
@@ -80,6 +82,8 @@ class Plan(Stored):
     speeds: tuple[float, ...] = ()  # plans that were stored without these fields get the defaults
     _given: frozenset[str] = frozenset()  # which of "balance", "chunks" and "memory" the caller chose
     _is_recut: bool = False  # by the work that its first batch showed
+    slices: int | None = None
+    streamed: frozenset[str] = frozenset()
 
     @property
     def balance(self) -> tuple[int, ...]:

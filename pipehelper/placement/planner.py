@@ -46,6 +46,7 @@ def make_plan(
     example: Any = None,
     compute_loss: ComputeLoss | None = None,
     in_flight: int | Sequence[int] | None = None,
+    slices: int | None = None,
     relay: int = 0,
 ) -> Plan:
     """Choose the cut with the smallest slowest stage that fits. Neither the model nor a device is changed.
@@ -68,6 +69,7 @@ def make_plan(
         compute_loss: How to run a chunk of the example. By default the model is called with it.
         in_flight: For "auto", how many chunks' activations a worker may hold: one number for all, or one
             each. By default the number of workers, or as few as under 1F1B where memory is short.
+        slices: The number of pieces for each row.
         relay: For a replica, the bytes of gradients that one device may send for the others.
 
     Raises:
@@ -79,6 +81,7 @@ def make_plan(
     _check_weights(model)
     workers = resolve_devices(devices)
     chunks = None if chunks is None else check_count("chunks", chunks)
+    slices = None if slices is None else check_count("slices", slices)
     counts = None if balance is None else _check_balance(balance)
     if optimizer is not None and optimizer not in tuple(OPTIMIZERS):
         raise ValueError(f"Unknown optimizer {optimizer!r}; choose from {', '.join(OPTIMIZERS)}.")
@@ -125,7 +128,7 @@ def make_plan(
     choices = {"balance": counts, "chunks": chunks, "memory": memory}
     given = frozenset(name for name, value in choices.items() if value)
     chunks = chunks or (problem.chunks if estimator.measures else None)
-    plan = to_plan(problem, workers, chunks, estimator.measures, dispatched, given)
+    plan = replace(to_plan(problem, workers, chunks, estimator.measures, dispatched, given), slices=slices)
     if not problem.fits():
         raise refusal(plan, problem, estimator)
     return plan

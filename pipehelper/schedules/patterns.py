@@ -51,6 +51,12 @@ def one_f_one_b(stages: int, chunks: int, split: bool = False) -> Iterator[Turn]
         yield from (turn for _, turn in sorted(ticks, key=lambda entry: entry[0]))
 
 
+def breadth_first(stages: int, chunks: int, kind: Kind) -> Iterator[Turn]:
+    """Take all chunks through one stage before the next, so that each device needs one stage at a time."""
+    for stage in range(stages)[:: 1 if kind is F else -1]:
+        yield from (Turn(stage, kind, chunk) for chunk in range(chunks))
+
+
 def interleaved(devices: int, loops: int, chunks: int) -> Iterator[Turn]:
     """1F1B on a ring that every chunk goes round `loops` times, in groups of at least `devices` chunks.
 
