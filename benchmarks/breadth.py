@@ -1,13 +1,14 @@
 """Train every architecture that transformers or diffusers lists for a task across four virtual devices.
 
-    python -m benchmarks.breadth [NAME ...] [--check [--tasks TASK ...]] [--results FILE [--failures]]
+    python -m benchmarks.breadth [NAME ...] [--check [--tasks TASK ...] | --slices] [--results FILE [--failures]]
 
 Each is compared with the whole batch on one device, in a process of its own. docs/architectures.md has the
 method and the counts.
 
 By default it runs five tasks without the check. The exit status is then 1 if any is silently wrong, or fewer
 than 95% match. With --check it is 1 if any is silently wrong, or fewer than 90% of those whose rows are
-independent overlap.
+independent overlap. With --slices it cuts the rows of causal models along the sequence, and the status is 1 if
+any is silently wrong, or raises.
 """
 
 import argparse
@@ -27,8 +28,9 @@ import transformers
 from pipehelper import schedules
 from tests.breadth import cases
 from tests.breadth.checked import Finding
-from tests.breadth.isolation import DEVICES, attempt_checked, attempt_unchecked, isolated
+from tests.breadth.isolation import DEVICES, attempt_checked, attempt_sliced, attempt_unchecked, isolated
 from tests.breadth.models import TASKS, architectures
+from tests.breadth.slices import Slicing
 from tests.breadth.trial import CHUNKS, Outcome, Verdict
 
 TARGET, OVERLAP_TARGET = 0.95, 0.9
@@ -104,6 +106,27 @@ def summarise_checked(findings):
     return ran > 0 and not wrong and overlap >= OVERLAP_TARGET * independent
 
 
+def summarise_sliced(reports):
+    """The same for `--slices`."""
+    ran = {name: one for name, one in reports.items() if one.verdict != Verdict.LEFT_OUT}
+    print(f"\ntransformers {transformers.__version__}, torch {torch.__version__}\n")
+    print(f"{len(ran)} of {len(reports)} causal models run unpipelined.")
+    for case, count in Counter(case for one in ran.values() for case in one.sliced).items():
+        print(f"Sliced, {case}: {count}")
+    unsliced = [one for one in ran.values() if "one row" not in one.sliced]
+    for cause, count in Counter(next(iter(one.causes), "No cause.") for one in unsliced).most_common():
+        print(f"Not sliced ({count}): {cause}")
+    faulty = [name for name, one in ran.items() if one.verdict != Verdict.MATCHES]
+    print(f"Silently wrong, or raised ({len(faulty)}): {', '.join(faulty)}")
+    return bool(ran) and not faulty
+
+
+def run_sliced(name):
+    report = isolated(attempt_sliced, name)
+    print(f"{name}: {report.verdict}", report.detail, report.sliced, *report.causes, sep="  ", flush=True)
+    return report
+
+
 def run_unchecked(name):
     outcome = isolated(attempt_unchecked, name)
     print(f"{name}: {outcome.verdict}", outcome.detail, *outcome.warnings, sep="  ", flush=True)
@@ -131,7 +154,9 @@ def make_parser():
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="only classes whose names contain one of these"
     )
-    parser.add_argument("--check", action="store_true", help=f"use check=True, on {', '.join(cases.TASKS)}")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--slices", action="store_true", help="use slices=4, on causal models")
+    modes.add_argument("--check", action="store_true", help=f"use check=True, on {', '.join(cases.TASKS)}")
     parser.add_argument(
         "--tasks",
         nargs="+",
@@ -157,6 +182,9 @@ def main():
         tasks = [*cases.TASKS, *TASKS] if "all" in (options.tasks or ()) else options.tasks or cases.TASKS
         listed = [f"{task}/{name}" for task in tasks for name in cases.classes(task)]
         kind, run, summary = Finding, run_checked, summarise_checked
+    elif options.slices:
+        listed = [name for name, (task, _) in architectures().items() if task == "causal"]
+        kind, run, summary = Slicing, run_sliced, summarise_sliced
     else:
         listed, kind, run, summary = list(architectures()), Outcome, run_unchecked, summarise
     keys = [key for key in listed if any(part in key.split("/")[-1] for part in options.names or [""])]

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +22,7 @@ from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, StepRe
 from pipehelper.check.calls import CheckedCalls
 from pipehelper.check.formulas import NewFormula
 from pipehelper.check.layouts import MostChunks, has_chunks
+from pipehelper.check.slicer import Slicer
 from pipehelper.check.steps import CheckedSteps, Weight
 from pipehelper.check.verification import Verification, verify
 from pipehelper.placement import Plan, make_plan, place, remove_dispatch_hooks
@@ -59,6 +61,9 @@ class Pipeline:
             workers.
         chunks: The most micro-batches to cut a batch into. By default up to four for each device, and fewer
             where they would be too small to keep a device busy.
+        slices: The number of pieces to cut each row into, along the sequence, for a causal model of
+            transformers. 1 turns that off. By default long rows are sliced where they are too few to keep the
+            devices busy. A short row first shows whether slices give the plain model's result.
         schedule: `"auto"` orders the work from measured costs. `pipehelper.schedules.NAMES` lists the others.
         balance: The number of layers in each stage. By default, the cut whose slowest stage is fastest.
         layers: The list or lists of layers, as modules or by name. By default they are found.
@@ -109,6 +114,7 @@ class Pipeline:
         timeout: float | None = None,
         check: bool = False,
         harmless_state: str | Iterable[str] = (),
+        slices: int | None = None,
     ) -> None:
         startup = Startup(process_group, devices)
         with startup.together():
@@ -133,6 +139,7 @@ class Pipeline:
                 example=example,
                 compute_loss=compute_loss,
                 in_flight=in_flight,
+                slices=slices,
                 relay=0 if process_group is None else RELAY_BYTES,
             )
             startup.connect(plan)
@@ -244,9 +251,14 @@ class Pipeline:
 
         def compare() -> Verification:
             most = chunk_count(engine, as_if_large=True)
+            sliced = self._slicer.step(
+                batch, partial(self._cut, batch), loss, weight, Scaling(), self._checks
+            )
+            if sliced is not None:
+                return verify(engine, batch, sliced, loss)
             if not self._checks:
                 return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
-            steps = CheckedSteps(CheckedCalls(engine, most))
+            steps = CheckedSteps(CheckedCalls(engine, self._slicer, most))
             with steps.prepared(batch, loss, weight, Scaling()) as step:
                 return verify(engine, batch, step, loss)
 
@@ -310,7 +322,8 @@ class Pipeline:
     ) -> None:
         self._replicas, rank = replicas, 0 if replicas is None else replicas.rank
         self._engine = Engine(model, plan, links, timeout, rank, harmless_state, check and replicas is None)
-        self._checks, self._checked_calls = check, CheckedCalls(self._engine)
+        self._checks, self._slicer = check, Slicer(self._engine)
+        self._checked_calls = CheckedCalls(self._engine, self._slicer)
         self._checked_steps = CheckedSteps(self._checked_calls)
         wrappers.guard(self, model)
         _pipelines[id(self)] = self
@@ -321,7 +334,14 @@ class Pipeline:
         return {"plan": engine.plan, **settings}
 
     def _generate(self, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
-        return self._engine.exclusively(lambda: generation.generate(self._engine, method, args, kwargs))
+        def generate() -> Any:
+            prefill = (
+                partial(slicer.call, engine, is_prompt=True) if slicer.may_slice((args, kwargs)) else None
+            )
+            return generation.generate(engine, method, args, kwargs, prefill)
+
+        engine, slicer = self._engine, self._slicer
+        return engine.exclusively(generate)
 
     def _call_of_module(
         self,
@@ -336,9 +356,11 @@ class Pipeline:
         calls, batch = self._checked_calls, (args, kwargs)
         decodes = any(is_cache(type(leaf)) for leaf in leaves(batch))
         if self._replicas is None and (decodes or not calls.spans_workers(module)):
-            return plainly()
+            sliced = partial(self._slicer.call, self._engine, module, forward, args, kwargs)
+            output = self._engine.exclusively(sliced) if self._slicer.may_slice(batch) else NotImplemented
+            return plainly() if output is NotImplemented else output
         if not check or has_chunks(batch):
-            return self._call(args, kwargs, False, forward)
+            return self._call(args, kwargs, False, forward, module=module)
         return self._averaged(
             self._engine.exclusively(lambda: calls.call_of_module(module, forward, args, kwargs))
         )
@@ -350,11 +372,23 @@ class Pipeline:
         check: bool,
         function: Callable[..., Any] | None = None,
         weight: Weight = None,
+        module: nn.Module | None = None,
     ) -> Any:
-        """`function` takes the place of the model, and `weight` is a hint for the check."""
+        """`function` takes the place of the model. It may be the forward of `module`, or else any function.
+
+        `weight` is a hint for the check.
+        """
         engine, batch = self._engine, (args, kwargs)
 
         def call() -> Any:
+            if function is None:
+                output = self._slicer.call(engine, engine.model, engine.model, args, kwargs)
+            elif module is not None:
+                output = self._slicer.call(engine, module, function, args, kwargs)
+            else:
+                output = self._slicer.call_around(function, args, kwargs)
+            if output is not NotImplemented:
+                return output
             if check and not has_chunks(batch):
                 return self._checked_calls.call(args, kwargs, function, weight)
             try:
@@ -375,6 +409,9 @@ class Pipeline:
         engine, replicas = self._engine, self._replicas
 
         def attempt() -> StepResult:
+            sliced = self._slicer.step(batch, partial(self._cut, batch), loss, weight, scaling, check)
+            if sliced is not None:
+                return sliced.run(engine, loss, scaling).result
             if not check:
                 return training.run(engine, self._cut(batch), loss, weight, scaling).result
             while True:

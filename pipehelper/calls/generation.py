@@ -1,7 +1,7 @@
 """`Pipeline.generate`: the model's own `generate`, on the whole batch.
 
-Decoding is bound by the host, and every chunk would cost it as much as the whole batch does, so nothing is
-cut. benchmarks/generate.py measures that choice.
+Only the call that reads the prompt may be pipelined. A step of decoding spends its time reading the weights,
+or launching kernels, and every chunk would repeat both. benchmarks/generate.py measures that choice.
 """
 
 from __future__ import annotations
@@ -18,15 +18,22 @@ from pipehelper.batch import leaves, map_tensors, uncut
 from pipehelper.batch.containers import is_cache
 from pipehelper.batch.markers import Marker
 from pipehelper.batch.tree import map_instances
+from pipehelper.calls import whole
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.instrument.direct import run_directly
+from pipehelper.runtime.instrument.wrappers import Redirect, redirect
 from pipehelper.runtime.layers.linear import LinearForward
 
 Move = Callable[..., Tensor]  # `Links.move`
 
 
-def generate(engine: Engine, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
-    """The result goes to the device of the first input, except for its cache."""
+def generate(
+    engine: Engine, method: Callable[..., Any] | None, args: Any, kwargs: Any, prefill: Redirect | None
+) -> Any:
+    """The result goes to the device of the first input, except for its cache.
+
+    `prefill` is offered the model's first call, which it declines by returning `NotImplemented`.
+    """
     model: Any = engine.model
     if not callable(method):
         raise TypeError(
@@ -48,14 +55,23 @@ def generate(engine: Engine, method: Callable[..., Any] | None, args: Any, kwarg
             _place_cache(leaf, _cache_devices(model), move)
     args, kwargs = list(map(admit, args)), {name: admit(value) for name, value in kwargs.items()}
 
+    def first_call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        assert prefill is not None
+        redirect.set(None)
+        with whole.stepping_out():
+            output = prefill(module, forward, args, kwargs)
+        return forward(*args, **kwargs) if output is NotImplemented else output
+
     def decode(*_: object) -> Any:
+        redirect.set(first_call if prefill else None)
         is_spread = len(set(instrumentation.stage_devices)) > 1
         with _told_of_the_placement(model, is_spread), _plain_linears(model):
             return method(*args, **kwargs)
 
     # All tokens share one context, so that a tied head and an encoder's output are each copied once.
     engine.installation.refresh()
-    output = run_directly(instrumentation, model, decode, seeded=False) if instrumentation.moves else decode()
+    needs_context = instrumentation.moves or prefill is not None
+    output = run_directly(instrumentation, model, decode, seeded=False) if needs_context else decode()
     return map_tensors(partial(move, target=tensors[0].device), output) if tensors else output
 
 

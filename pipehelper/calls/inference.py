@@ -36,7 +36,7 @@ def call(engine: Engine, pieces: Cut, function: Callable[..., Any] | None = None
         step.run(step.chunks)
         denominators = [chunk.observations.denominators for chunk in step.chunks]
         weights = scored_weights(pieces.chunks, step.facts.probe.loss, denominators) or weights
-        outputs = _take_outputs(step)
+        outputs = take_outputs(step)
         warn_of_doubtful_rows(engine, pieces, outputs[0])
         outputs = send_home(engine, outputs, pieces.chunks[0])
         losses, on_doubt = step.facts.probe.loss.outputs, engine.warnings.once
@@ -60,7 +60,7 @@ def outputs_of_chunks(
         if step.learner.needs_probe:
             step.probe(step.chunks[pieces.fullest()])
         step.run(step.chunks)
-        return _take_outputs(step), step.facts.probe.loss
+        return take_outputs(step), step.facts.probe.loss
 
 
 def send_home(engine: Engine, outputs: Any, inputs: Any) -> Any:
@@ -71,7 +71,8 @@ def send_home(engine: Engine, outputs: Any, inputs: Any) -> Any:
     return outputs
 
 
-def _take_outputs(step: Step) -> list[Any]:
+def take_outputs(step: Step) -> list[Any]:
+    """Those of each chunk, once the forward passes have run. It takes over the step."""
     if torch.is_grad_enabled():
         return differentiable.connect(step)
     outputs = [chunk.output for chunk in step.chunks]

@@ -143,7 +143,7 @@ def run(
     on_loss: Callable[[Tensor], None] | None = None,
 ) -> StepRecord:
     """One step. `Weights` are those that a check has found."""
-    trains, last = torch.is_grad_enabled(), engine.plan.stages[-1].device
+    trains = torch.is_grad_enabled()
     normalizer, replicas, counted = scaling.normalizer, scaling.replicas, has_count(pieces.chunks[0])
     scaling.refuse_count(pieces.chunks[0])
 
@@ -175,12 +175,10 @@ def run(
         shares = Weights(weights, normalizer or total).shares
         live = [chunk for chunk in step.chunks if weights[chunk.index]]
         if trains:
-            _train(step, live, shares, scaling.scaler, replicas)
+            train(step, live, shares, scaling.scaler, replicas)
         elif live:
             step.run(live)
-        result = _result(step, live, shares, total, last)
-        if replicas is not None:
-            result = StepResult(replicas.finish(result.loss), total, result.chunk_losses, result.extras)
+        result = result_of(engine, {chunk.index: chunk.output for chunk in live}, shares, total, replicas)
         # No tensor of the batch counts the targets that a loss computes, so a check could not foresee those.
         if not isinstance(weight, Weights) or (step.facts.probe.loss.targets_computed and used.is_mean):
             _check_weights(step, live, weights, weight is None, total, None if counted else normalizer)
@@ -218,16 +216,19 @@ def _run_whole(
     return StepResult(part if replicas is None else replicas.finish(part), total, loss.reshape(1), [extra])
 
 
-def _train(
+def train(
     step: Step, live: Sequence[Chunk], shares: Sequence[float], scaler: Any, replicas: Replicas | None
 ) -> None:
+    """Run these chunks there and back. Each one's loss counts by its entry in `shares`."""
     last = step.engine.plan.stages[-1].device
     scale = None if scaler is None else scaler.scale(torch.ones((), device=last))
     copies = 1 if replicas is None else replicas.size  # replicas average their gradients
 
-    def seeds(chunk: Chunk) -> list[Tensor]:
+    def seeds(chunk: Chunk) -> list[Tensor | None]:
         """The gradient of the step's loss by this chunk's. Scaling here leaves earlier gradients alone."""
         loss, share = chunk.roots[0], shares[chunk.index] * copies
+        if not share:  # a slice with nothing to score
+            return [None]
         if scale is None:
             return [torch.full_like(loss, share)]
         return [(step.engine.links.move(scale, loss.device) * share).to(loss.dtype).reshape(loss.shape)]
@@ -300,16 +301,22 @@ def check_differentiable(loss: Tensor) -> None:
         )
 
 
-def _result(
-    step: Step, live: Sequence[Chunk], shares: list[float], total: float, last: torch.device
+def result_of(
+    engine: Engine,
+    outputs: Mapping[int, tuple[Tensor, Any]],
+    shares: list[float],
+    total: float,
+    replicas: Replicas | None,
 ) -> StepResult:
+    """`outputs` has the loss and the extra of each chunk that ran."""
     extras: list[Any] = [None] * len(shares)
-    zero = live[0].output[0].new_zeros(()) if live else torch.zeros((), device=last)
+    zeros = (loss.new_zeros(()) for loss, _ in outputs.values())
+    zero = next(zeros) if outputs else torch.zeros((), device=engine.plan.stages[-1].device)
     losses = [zero] * len(shares)
-    for chunk in live:
-        loss, extras[chunk.index] = chunk.output
-        losses[chunk.index] = step.engine.links.move(loss, zero.device)
+    for index, (loss, extra) in outputs.items():
+        losses[index], extras[index] = engine.links.move(loss, zero.device), extra
     stacked = torch.stack(losses)
     wide = torch.promote_types(stacked.dtype, torch.float32)
     factors = torch.tensor(shares, dtype=wide, device="cpu").to(zero.device, non_blocking=True)
-    return StepResult((stacked * factors).sum(), total, stacked, extras)
+    loss = (stacked * factors).sum()
+    return StepResult(loss if replicas is None else replicas.finish(loss), total, stacked, extras)

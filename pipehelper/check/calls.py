@@ -16,6 +16,7 @@ from pipehelper.check.checker import Checker, Decision
 from pipehelper.check.joins import RuleJoiner
 from pipehelper.check.layouts import Batch, MostChunks
 from pipehelper.check.siblings import watch_siblings
+from pipehelper.check.slicer import Slicer
 from pipehelper.check.subjects import Call
 from pipehelper.check.verdicts import Way
 from pipehelper.runtime.engine import Engine
@@ -28,9 +29,9 @@ _NOT_CUT: Any = object()
 class CheckedCalls:
     """`most` is for `cut`, in place of the pipeline's own number of chunks."""
 
-    def __init__(self, engine: Engine, most: MostChunks | None = None) -> None:
+    def __init__(self, engine: Engine, slicer: Slicer, most: MostChunks | None = None) -> None:
         self.engine, self.checker, self._most = engine, Checker(engine), most
-        self._spread = _spread_modules(engine)
+        self._slicer, self._spread = slicer, _spread_modules(engine)
 
     def call(
         self, args: Any, kwargs: Any, function: Callable[..., Any] | None, weight: Callable[[Any], Any] | None
@@ -53,6 +54,12 @@ class CheckedCalls:
         """It adds to `names` those of the modules whose calls it cuts."""
 
         def cut_call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            may_slice = not self.checker.is_checking
+            if (
+                may_slice
+                and (output := self._slicer.call(engine, module, forward, args, kwargs)) is not NotImplemented
+            ):
+                return output
             batch = self.batch((args, kwargs), module, is_call=True)
             if (name := self._spread.get(id(module))) is None:
                 return whole.run(engine, lambda _: forward(*args, **kwargs), None, None)

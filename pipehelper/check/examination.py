@@ -89,7 +89,7 @@ class Examination:
         counts = Counts(batch.value, batch.rows, subject.weight)
         candidates = counts.count(counts.candidates(_padding_values(trial.engine.model)))
         left = [each for fits in self._earlier.values() for each in fits.left]
-        with _failures_as("On some of its rows it raises"):
+        with failures_as("On some of its rows it raises"):
             sample, reference = self._sample_that_fits(batch, counts, counts.count(left) or candidates)
         self._plain = self._plain or (sample.whole, reference)
         if not isinstance(subject, Loss) and reference.hooks_keep_features:
@@ -100,7 +100,7 @@ class Examination:
             self._require_separate_backward_passes()
             if reference.noise.has_single_draws:
                 raise Differs(_NOISE)
-        with _failures_as("In chunks it raises"):
+        with failures_as("In chunks it raises"):
             comparison = Comparison(
                 trial, sample, reference, counts, candidates, self._earlier, batch.is_call
             )
@@ -162,7 +162,7 @@ class Examination:
             return trial.backward(result)
 
         try:
-            with _failures_as(""):
+            with failures_as(""):
                 cut_call, within = self._inner_calls(trial.engine, names), subject.module
                 outcome = trial.outcome(
                     lambda: whole.run(
@@ -182,11 +182,13 @@ class Examination:
 
 
 @contextmanager
-def _failures_as(beginning: str) -> Iterator[None]:
+def failures_as(beginning: str, *known: type[Exception]) -> Iterator[None]:
     """An error on part of a batch is a finding. Whether the code is sound shows on the whole batch."""
     try:
         yield
     except (Differs, Undecided, TooLarge, TimeoutError):
+        raise
+    except known:
         raise
     except torch.OutOfMemoryError as error:
         _torch.clear_frames(error)

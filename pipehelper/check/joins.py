@@ -51,7 +51,7 @@ class RuleJoiner(Joiner):
         if (dim := self.rules.dims.get(path)) is not None:
             return self.cat(parts, dim, path)
         if (weights := self.weights.get(path)) is not None and len(parts) == len(self.rows):
-            return _weighted(parts, weights)
+            return weights.combine(parts)
         if path not in self.rules.shared:
             raise ValueError(self.cannot(path, "the rows that were checked did not show how"))
         if all(part is parts[0] for part in parts) or all_equal(parts):
@@ -116,13 +116,3 @@ class LearningJoiner(RuleJoiner):
             self.rules.lists.add(path)
             self.saw_rows_differ = True
         return path in self.rules.lists
-
-
-def _weighted(parts: Sequence[Tensor], weights: Weights) -> Tensor:
-    first = parts[0]
-    wide = torch.promote_types(first.dtype, torch.float32) if first.is_floating_point() else torch.float64
-    # A chunk with nothing to score has a mean of NaN, which a weight of 0 would not remove.
-    shares = weights.shares if weights.total else [1 / len(parts)] * len(parts)
-    terms = [part.to(first.device, wide) * share for part, share in zip(parts, shares, strict=True) if share]
-    total = torch.stack(terms).sum(0)
-    return (total if first.is_floating_point() else total.round()).to(first.dtype)

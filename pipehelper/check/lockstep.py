@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from pipehelper.runtime.timing.scheduler import Scheduler
-from pipehelper.schedules.schedule import B, F, Schedule, Turn
+from pipehelper.schedules.patterns import breadth_first
+from pipehelper.schedules.schedule import B, F, Schedule
 
 
 class LockstepScheduler(Scheduler):
@@ -14,6 +15,9 @@ class LockstepScheduler(Scheduler):
 
     def training(self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]) -> Schedule:
         return _lockstep(len(placement), len(batches), forward=True, backward=True)
+
+    def sliced(self, placement: tuple[int, ...], sequences: Sequence[int]) -> Schedule:
+        return _lockstep(len(placement), sum(sequences), forward=True, backward=True)
 
     def one_way(self, placement: tuple[int, ...], chunks: int, forward: bool) -> Schedule:
         return _lockstep(len(placement), chunks, forward, not forward)
@@ -23,7 +27,6 @@ class LockstepScheduler(Scheduler):
 
 
 def _lockstep(stages: int, chunks: int, forward: bool, backward: bool) -> Schedule:
-    visits = [(stage, F) for stage in range(stages) if forward]
-    visits += [(stage, B) for stage in reversed(range(stages)) if backward]
-    turns = tuple(Turn(stage, kind, chunk) for stage, kind in visits for chunk in range(chunks))
+    kinds = [F] * forward + [B] * backward
+    turns = tuple(turn for kind in kinds for turn in breadth_first(stages, chunks, kind))
     return Schedule((0,) * stages, chunks, (turns,))

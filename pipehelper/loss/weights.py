@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipehelper.batch import Cut
@@ -36,6 +37,16 @@ class Weights:
     @property
     def is_mean(self) -> bool:
         return math.isclose(sum(self.each), self.total)
+
+    def combine(self, parts: Sequence[Tensor]) -> Tensor:
+        """The batch's loss, or whatever else is weighted in this way, given that of each chunk."""
+        first = parts[0]
+        wide = torch.promote_types(first.dtype, torch.float32) if first.is_floating_point() else torch.float64
+        # A chunk with nothing to score has a mean of NaN, which a weight of 0 would not remove.
+        shares = self.shares if self.total else [1 / len(parts)] * len(parts)
+        terms = [x.to(first.device, wide) * share for x, share in zip(parts, shares, strict=True) if share]
+        total = torch.stack(terms).sum(0)
+        return (total if first.is_floating_point() else total.round()).to(first.dtype)
 
     def scaled_to(self, total: float) -> Weights:
         """The same shares in another unit."""

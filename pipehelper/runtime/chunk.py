@@ -187,6 +187,8 @@ class Chunk:
 
     def _seeded_roots(self, seeds: Seeds) -> tuple[list[Any], list[Tensor]]:
         pairs = [(root, seed) for root, seed in zip(self.roots, seeds(self), strict=True) if seed is not None]
+        if (anchor := self._context.anchor) is not None:
+            pairs.append((anchor.edge, anchor.zeros()))
         return [root for root, _ in pairs], [seed for _, seed in pairs]
 
     def _go_back(self, run: RunConfig, stop: int, transfers: Sequence[Transfer]) -> None:

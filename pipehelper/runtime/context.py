@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pipehelper import _torch
 from pipehelper.runtime.config import Layer, StepConfig
@@ -145,6 +146,17 @@ class Host(NamedTuple):
     stages: Sequence[int]
 
 
+class Anchor(NamedTuple):
+    """A tensor from which the backward pass starts even if no gradient comes. Its values are not kept."""
+
+    edge: GradientEdge
+    zeros: Callable[[], Tensor]
+
+    @classmethod
+    def at(cls, x: Tensor) -> Anchor:
+        return cls(get_gradient_edge(x), partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device))
+
+
 class ChunkContext:
     """One chunk on its way through the model. It belongs to one thread at a time.
 
@@ -154,6 +166,7 @@ class ChunkContext:
         cursor: Its place in the schedule. A direct call has none.
         activations: Its copies of tensors on other devices.
         hooks: Those that serve layers outside the model's own checkpoints.
+        anchor: That of a slice, which owes gradients to the earlier ones whatever its own outputs get.
     """
 
     def __init__(
@@ -168,6 +181,7 @@ class ChunkContext:
         self._host = host
         self.activations = ActivationCache(config.links, config.parameters)
         self.layer: Layer | None = None
+        self.anchor: Anchor | None = None
         self._last_layer: str | None = None
         self._calls: dict[Layer, int] = {}
         self._outside_checkpoints: object = None
@@ -290,6 +304,7 @@ class ChunkContext:
     def close(self) -> None:
         """Free the copies and the hooks. The cursor stays, so that a running thread sees a cancellation."""
         self.activations.clear()
+        self.anchor = None
         self._hook_list, self._all_hooks, self.hooks = (), None, _NO_HOOKS
 
 

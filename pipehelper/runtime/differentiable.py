@@ -120,13 +120,13 @@ def _compute(
     step: Step, parameters: Sequence[Tensor], seeds: Seeds, retain_graph: bool
 ) -> list[Tensor | None]:
     """For `autograd.grad` and `backward(inputs=...)`, which must leave `.grad` alone: a chunk at a time."""
-    for_inputs: list[Tensor | None] = []
+    for_inputs: dict[Chunk, Sequence[Tensor | None]] = {}
     totals: list[Tensor | None] = [None] * len(parameters)
-    for chunk in step.chunks:
+    for chunk in reversed(step.chunks) if step.is_sliced else step.chunks:
         wanted = [*(local for _, local in chunk.inputs), *parameters]
         found = chunk.gradients_of(wanted, seeds, retain_graph)
-        for_inputs += found[: len(chunk.inputs)]
+        for_inputs[chunk] = found[: len(chunk.inputs)]
         for index, gradient in enumerate(found[len(chunk.inputs) :]):
             if gradient is not None:
                 totals[index] = gradient if (total := totals[index]) is None else total + gradient
-    return [*for_inputs, *totals]
+    return [*(gradient for chunk in step.chunks for gradient in for_inputs[chunk]), *totals]

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import traceback
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -37,9 +40,22 @@ from pipehelper.runtime.probe.uncut import note_call
 from pipehelper.runtime.probe.workload import WorkMeter
 from pipehelper.runtime.run_config import RunConfig
 from pipehelper.runtime.state.subject import Shared, Subject
+from pipehelper.schedules.patterns import last_slice_first
 from pipehelper.schedules.schedule import F, Schedule, Turn, W
 
 _PROBE_TURN = Turn(0, F, 0)
+
+
+class Slices(NamedTuple):
+    """Says that a step's chunks are slices, each of which attends to those before it in its sequence.
+
+    Attributes:
+        sequences: The number of slices in each. Forward passes go in order, and backward passes in reverse.
+        recomputed: Layers to recompute besides the plan's.
+    """
+
+    sequences: Sequence[int] = ()
+    recomputed: frozenset[str] = frozenset()
 
 
 class Step:
@@ -59,9 +75,12 @@ class Step:
         kind: Hashable,
         has_loss: bool,
         loop: Shared | None = None,
+        slices: Slices | None = None,
     ) -> None:
         self.engine, self._call, self._has_loss, self._is_loop = engine, call, has_loss, loop is not None
+        self._sequences, recomputed = slices or Slices()
         plan, instrumentation = engine.plan, engine.instrumentation
+        self._plan = plan = replace(plan, recomputed=plan.recomputed | recomputed) if recomputed else plan
         self._guess, self._rows = engine.facts.workloads.take_guess(), sum(pieces.rows)
         note_call(plan, engine.warnings, pieces, self._guess)
         self._any_compiled = engine.installation.refresh()
@@ -69,8 +88,11 @@ class Step:
         self.thread_state = state = ThreadState(plan.devices)
         self.gradients = Gradients(engine.links, len(plan.devices))
 
-        self._kind = kind, engine.model.training, state.grad
-        layers = instrumentation.layers()
+        self._kind = kind, engine.model.training, state.grad, recomputed
+        layers, modules = instrumentation.layers(), instrumentation.modules
+        if recomputed:
+            layers = [(m, replace(layer, recomputed=layer.name in plan.recomputed)) for m, layer in layers]
+            modules = modules | {weakref.ref(module): layer for module, layer in layers}
         self._layer_count = len(layers)
         subject = Subject(
             engine.model,
@@ -89,7 +111,7 @@ class Step:
         fuses = state.grad and is_cut
         self._fused = worth_fusing(engine.installation.fusable_weights(), plan.schedule) if fuses else {}
         self._config = StepConfig(
-            instrumentation.modules,
+            modules,
             instrumentation.stage_devices,
             engine.links,
             ParameterStore(engine.links, self._ready),
@@ -100,7 +122,7 @@ class Step:
             fused=self._fused,
             shared=engine.installation.homes(only_shared=True),
         )
-        is_wanted = engine.scheduler.wants_timings(self._kind, trains=has_loss and fuses)
+        is_wanted = engine.scheduler.wants_timings(self._kind, trains=has_loss and fuses and not slices)
         self._is_timed = is_wanted or _torch.is_profiling()
         self._timings: list[TurnTiming] = []
         self._clones = InputClones()
@@ -112,6 +134,10 @@ class Step:
     @property
     def facts(self) -> ModelFacts:
         return self.learner.facts
+
+    @property
+    def is_sliced(self) -> bool:
+        return bool(self._sequences)
 
     def probe(self, chunk: Chunk) -> None:
         """Run `chunk`'s forward pass alone, and learn from it."""
@@ -147,6 +173,8 @@ class Step:
             seeds = self._begin(chunks, seeds)
         engine, backward, serial = self.engine, seeds is not None, self.learner.is_serial
         schedule = self._schedule(chunks, forward, backward, serial)
+        if self.is_sliced:
+            schedule = last_slice_first(schedule, self._sequences)
         slots = 1 if serial else len(schedule.placement) + 2 * len(schedule.orders)
         last_jobs: dict[Turn, Job] = {}
         if on_worker_done is not None:
@@ -228,19 +256,22 @@ class Step:
         """Give the chunks their views of the model's state. Returns the seeds to go on with."""
         learner, ordered = self.learner, sorted(chunks, key=lambda chunk: not chunk.has_started)
         learner.begin([(chunk.observations, chunk.rows) for chunk in ordered])
-        if (study := learner.study) is None or not study.needs_second_chunk(backward=seeds is not None):
+        alternates = seeds is not None and not self.is_sliced
+        if (study := learner.study) is None or not study.needs_second_chunk(backward=alternates):
             return seeds
         # Only a second chunk shows whether the rows that the probe left are read, and no gradient exists yet.
         learner.giving_up_if_carried(partial(self._run_alone, ordered[1]))
-        if seeds is None:
-            return None
+        if seeds is None or not alternates:
+            return seeds
         return partial(seeds_after, study.back_to_probe(), ordered[1], seeds)
 
     def _schedule(self, chunks: Sequence[Chunk], forward: bool, backward: bool, serial: bool) -> Schedule:
         stages, scheduler = self.engine.plan.stages, self.engine.scheduler
         placement = tuple(stages[stage].worker for stage in self.facts.path)
         if serial:
-            return scheduler.serial(placement, len(chunks), forward, backward)
+            return scheduler.serial(placement, len(chunks), forward, backward, self.is_sliced)
+        if forward and backward and self.is_sliced:
+            return scheduler.sliced(placement, self._sequences)
         if forward and backward:
             # State must see the chunks in a loop's order, and only chunks of unequal size are reordered.
             batches = [
@@ -258,7 +289,7 @@ class Step:
         retain_graph: bool = False,
         meter: WorkMeter | None = None,
     ) -> RunConfig:
-        plan, grad, facts = self.engine.plan, self.thread_state.grad, self.facts
+        plan, grad, facts = self._plan, self.thread_state.grad, self.facts
         executor = Executor(schedule, self.engine.pool, slots, plan.devices)
         timer = TurnTimer(plan.devices, executor.call_on_caller) if self._is_timed else None
         workers = [stage.worker for stage in plan.stages]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pipehelper.schedules.schedule import B, F, I, Kind, Schedule, Turn, W
 
@@ -29,8 +29,7 @@ def wave(placement: tuple[int, ...], chunks: int, kind: Kind) -> Iterator[Turn]:
     A tick depends only on the one before, so it lasts no longer than the busiest device needs for one chunk,
     whatever the stages cost. No more chunks are under way than the path has legs.
     """
-    path = range(len(placement))[:: 1 if kind is F else -1]
-    legs = [list(leg) for _, leg in itertools.groupby(path, placement.__getitem__)]
+    legs = _legs(placement, kind)
     for tick in range(chunks + len(legs) - 1):
         for chunk in range(max(0, tick - len(legs) + 1), min(tick + 1, chunks)):
             yield from (Turn(stage, kind, chunk) for stage in legs[tick - chunk])
@@ -49,6 +48,37 @@ def one_f_one_b(stages: int, chunks: int, split: bool = False) -> Iterator[Turn]
             (chunk + lag, Turn(stage, kind, chunk)) for kind, lag in lags.items() for chunk in range(chunks)
         ]
         yield from (turn for _, turn in sorted(ticks, key=lambda entry: entry[0]))
+
+
+def sliced(placement: tuple[int, ...], sequences: Sequence[int], split: bool) -> Iterator[Turn]:
+    """1F1B for chunks that are slices. `sequences` has the number of slices in each run of tokens.
+
+    No backward pass of a sequence can begin before its last slice has gone forward, so each stage runs that
+    much further ahead. The result still needs `last_slice_first`.
+    """
+    legs, chunks = _legs(placement, F), sum(sequences)
+    last = len(legs) - 1
+    skew = int(len(legs) > len(set(placement)))  # a device with two legs must serve a different chunk in each
+    turn_back = max(sequences) - 1 + skew * last
+    ticks = []
+    for chunk, (index, leg) in itertools.product(range(chunks), enumerate(legs)):
+        lags = {F: skew * index, I if split else B: turn_back + last - index}
+        for phase, (kind, lag) in enumerate((lags | {W: turn_back + last} if split else lags).items()):
+            turns = [Turn(stage, kind, chunk) for stage in leg[:: 1 if kind is F else -1]]
+            ticks.append(((chunk + lag, phase, chunk), turns))
+    for _, turns in sorted(ticks, key=lambda entry: entry[0]):
+        yield from turns
+
+
+def last_slice_first(schedule: Schedule, sequences: Sequence[int]) -> Schedule:
+    """Reverse the backward turns within each sequence, since a slice needs the gradients of later ones."""
+    bounds = itertools.pairwise(itertools.accumulate(sequences, initial=0))
+    mirror = [chunk for start, stop in bounds for chunk in reversed(range(start, stop))]
+    orders = tuple(
+        tuple(turn if turn.kind is F else turn._replace(chunk=mirror[turn.chunk]) for turn in order)
+        for order in schedule.orders
+    )
+    return Schedule(schedule.placement, schedule.chunks, orders)
 
 
 def breadth_first(stages: int, chunks: int, kind: Kind) -> Iterator[Turn]:
@@ -79,3 +109,9 @@ def interleaved(devices: int, loops: int, chunks: int) -> Iterator[Turn]:
         for index, backward in enumerate(backwards, ahead):
             yield from forwards[index : index + 1]
             yield backward
+
+
+def _legs(placement: tuple[int, ...], kind: Kind) -> list[list[int]]:
+    """The runs of stages that share a device, in the order in which a pass of this kind meets them."""
+    path = range(len(placement))[:: 1 if kind is F else -1]
+    return [list(leg) for _, leg in itertools.groupby(path, placement.__getitem__)]

@@ -15,6 +15,7 @@ from tests import vdev
 from tests.breadth.cases import build_case
 from tests.breadth.checked import Finding, checked_trial, expectations, rows_are_independent
 from tests.breadth.models import DoesNotRun, build
+from tests.breadth.slices import Slicing, sliced_trial
 from tests.breadth.trial import Outcome, Verdict, trial
 
 DEVICES = [f"vdev:{index}" for index in range(4)]
@@ -44,20 +45,28 @@ def isolated(attempt, *arguments):
 
 
 def attempt_unchecked(name):
-    yield Outcome(Verdict.LEFT_OUT, "it crashed or hung")
+    return _attempt(name, Outcome, lambda model, batch: trial(model, batch, DEVICES))
+
+
+def attempt_sliced(name):
+    return _attempt(name, Slicing, lambda model, _: sliced_trial(model, DEVICES))
+
+
+def _attempt(name, report, run):
+    yield report(Verdict.LEFT_OUT, "it crashed or hung")
     try:
         model, batch = build(name)
     except DoesNotRun as error:
-        yield Outcome(Verdict.LEFT_OUT, str(error))
+        yield report(Verdict.LEFT_OUT, str(error))
         return
-    yield Outcome(Verdict.RAISED, "it crashed or hung")
+    yield report(Verdict.RAISED, "it crashed or hung")
     try:
         outcome = _judge(
-            lambda: trial(copy.deepcopy(model), batch, DEVICES),
-            {"in float64": lambda: trial(copy.deepcopy(model).double(), _doubled(batch), DEVICES)},
+            lambda: run(copy.deepcopy(model), batch),
+            {"in float64": lambda: run(copy.deepcopy(model).double(), _doubled(batch))},
         )
     except Exception as error:
-        outcome = Outcome(Verdict.RAISED, _describe(error))
+        outcome = report(Verdict.RAISED, _describe(error))
     yield outcome
 
 

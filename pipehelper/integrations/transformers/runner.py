@@ -66,7 +66,10 @@ class Runner:
         self._check, self._weight = check, weight
 
     def count_chunks(self, inputs: Any) -> int:
-        """Into how many the pipeline would cut this batch."""
+        """Into how many the pipeline would cut this batch, by its rows or in slices."""
+        engine, slicer = self.pipeline._engine, self.pipeline._slicer
+        if slicer.may_slice(inputs) and (slices := engine.exclusively(lambda: slicer.pieces_in(inputs))):
+            return slices
         if not self.cuts_methods and self.pipeline._checked_calls.checker.has_uncut_calls:
             return 1
         try:

@@ -17,8 +17,9 @@ _ONE_STAGE = (
 )
 _NO_TENSOR = "their batches have no tensor to cut. Wrap a list of rows in PerRow(...), or pass chunks=."
 _ONE_ROW = (
-    "their batches have one row, which cannot be cut. Use more rows. If you accumulate gradients, pass those "
-    "batches to forward_backward together, as Chunks([...]), or call attach(trainer)."
+    "their batches have one row, and only a long one for a causal model of transformers can be sliced. Use "
+    "more rows. If you accumulate gradients, pass those batches to forward_backward together, as "
+    "Chunks([...]), or call attach(trainer)."
 )
 _TOO_SMALL = (
     "their batches are too small for several chunks to keep the devices busy. Use a larger batch, or pass "

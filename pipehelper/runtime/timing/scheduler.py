@@ -13,6 +13,7 @@ from pipehelper.placement import Plan
 from pipehelper.runtime.executor.timer import TurnTiming
 from pipehelper.runtime.timing.profile import Profile
 from pipehelper.runtime.timing.tuner import Tuner
+from pipehelper.schedules import patterns
 from pipehelper.schedules.schedule import B, F, Schedule
 from pipehelper.schedules.traits import traits
 
@@ -28,13 +29,16 @@ class Scheduler:
         self._profiles: tuple[Profile, ...] = ()
         self._profiles_lock = threading.Lock()
 
-    def serial(self, placement: tuple[int, ...], chunks: int, forward: bool, backward: bool) -> Schedule:
-        """One chunk at a time."""
+    def serial(
+        self, placement: tuple[int, ...], chunks: int, forward: bool, backward: bool, is_sliced: bool
+    ) -> Schedule:
+        """One chunk at a time. Slices all go forward before any goes back."""
         whole = schedules.build("sequential", placement, chunks)
-        if forward and backward:
+        if forward and backward and not is_sliced:
             return whole
+        kinds = [F] * forward + [B] * backward
         orders = tuple(
-            tuple(turn for turn in order if turn.kind is (F if forward else B)) for order in whole.orders
+            tuple(turn for kind in kinds for turn in order if turn.kind is kind) for order in whole.orders
         )
         return Schedule(placement, chunks, orders)
 
@@ -51,6 +55,11 @@ class Scheduler:
             if len(self._tuners) > _MOST_TUNERS:
                 del self._tuners[next(iter(self._tuners))]
         return self._tuners[kind].schedule(relative_sizes(batches))
+
+    def sliced(self, placement: tuple[int, ...], sequences: Sequence[int]) -> Schedule:
+        """The same for slices. They are cut for equal work, so there is nothing to tune."""
+        split = self._is_tuned or traits(self._plan.schedule).splits_backward
+        return patterns.distribute(placement, sum(sequences), patterns.sliced(placement, sequences, split))
 
     def wants_timings(self, kind: Hashable, trains: bool) -> bool:
         tunes = trains and self._is_tuned
