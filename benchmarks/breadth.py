@@ -1,14 +1,15 @@
 """Train every architecture that transformers or diffusers lists for a task across four virtual devices.
 
-    python -m benchmarks.breadth [NAME ...] [--check [--tasks TASK ...] | --slices] [--results FILE [--failures]]
+    python -m benchmarks.breadth [NAME ...] [--check [--tasks TASK ...] | --slices]
+                                 [--results FILE [--failures]]
 
 Each is compared with the whole batch on one device, in a process of its own. docs/architectures.md has the
 method and the counts.
 
 By default it runs five tasks without the check. The exit status is then 1 if any is silently wrong, or fewer
 than 95% match. With --check it is 1 if any is silently wrong, or fewer than 90% of those whose rows are
-independent overlap. With --slices it cuts the rows of causal models along the sequence, and the status is 1 if
-any is silently wrong, or raises.
+independent overlap. With --slices it cuts the rows of causal models along the sequence, and the status is 1
+if any is silently wrong, or raises.
 """
 
 import argparse

@@ -92,7 +92,8 @@ class Traits(NamedTuple):
         if has_count(kwargs):
             kwargs[COUNT] = kwargs[COUNT] * 0 + 11  # far from the number of labels
         if self.has_offsets:
-            edges = torch.tensor([*self._documents(), self.length], dtype=torch.int32, device="cpu")
+            starts = [row * self.length + start for row in range(shape[0]) for start in self._documents()]
+            edges = torch.tensor([*starts, shape[0] * self.length], dtype=torch.int32, device="cpu")
             kwargs |= dict.fromkeys(OFFSETS, edges.to(device)) | dict.fromkeys(
                 LONGEST, int(edges.diff().max())
             )

@@ -217,18 +217,18 @@ class ChunkContext:
 
         `in_checkpoint` says that the block lies inside one of the model's own checkpoints.
         """
-        outer, scope, hooks = thread.context, self._outside_checkpoints, self.hooks if forward else _NO_HOOKS
+        outer, scope = thread.context, self._outside_checkpoints
         try:
             thread.context = self
             self._outside_checkpoints = None if in_checkpoint else _torch.autograd_scope()
-            for before_forward in hooks.before_forward:
+            for before_forward in self.hooks.before_forward if forward else ():
                 before_forward()
             # A backward pass that the model starts itself stays on this thread, which holds its generators.
             with torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             thread.context, self._outside_checkpoints = outer, scope
-            for after_forward in hooks.after_forward:
+            for after_forward in self.hooks.after_forward if forward else ():
                 after_forward()
 
     def next_stage(self, layer: Layer) -> int | None:

@@ -53,7 +53,7 @@ class Tokens:
         for name, value in own.items():
             if not tokens._fits(name, value):
                 raise CannotSlice(f"Its argument {name} does not have one entry for each token.")
-        if any(each.tolist() != [*tokens.document_starts, tokens.length] for each in offsets):
+        if any(each.cpu().unique().tolist() != tokens._offsets() for each in offsets):  # TRL repeats the last
             raise CannotSlice(f"Its {OFFSETS[0]} and its position_ids disagree about the documents.")
         return tokens
 
@@ -141,6 +141,12 @@ class Tokens:
     @cached_property
     def _positions(self) -> Tensor | None:
         return self._on_host("position_ids")
+
+    def _offsets(self) -> list[int]:
+        """Where each document begins and ends, with the rows laid end to end."""
+        rows = [self.with_rows(row, row + 1).document_starts for row in range(self.rows)]
+        starts = [row * self.length + start for row, own in enumerate(rows) for start in own]
+        return [*starts, self.rows * self.length]
 
     def _on_host(self, name: str) -> Tensor | None:
         return None if (tensor := self.kwargs.get(name)) is None else tensor.cpu()

@@ -332,3 +332,21 @@ def test_evaluation_at_another_size_between_steps(devices):
         with torch.no_grad():
             torch.testing.assert_close(pipe(ids), reference(ids))
     support.assert_same_gradients(model, reference)
+
+
+def test_a_write_to_a_moved_tensor_beneath_the_users_function_mode_ends(accelerators):
+    class Passes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    class Counts(nn.Linear):
+        def forward(self, x):
+            start = torch.zeros(1)
+            count = start.to(x.device)
+            return super().forward(x) * count.add_(2) * start.to(x.device)
+
+    model, x = nn.Sequential(Counts(4, 4), Counts(4, 4)), torch.randn(2, 4)
+    expected = model(x)
+    pipe = Pipeline(model, accelerators[:2], timeout=10)
+    with Passes():
+        torch.testing.assert_close(pipe(x), expected)

@@ -50,6 +50,7 @@ class ActivationCache:
         self._links, self.parameters = links, parameters
         self._copies: dict[int, _Copies] = {}
         self._outdated: list[_Outdated] = []
+        self._is_synchronizing = False
         # For the storage of each copy: that copy, and the storage of its original.
         self._origins: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
@@ -89,6 +90,15 @@ class ActivationCache:
 
     def synchronize(self) -> None:
         """Repeat each write to an original or to a copy on the others. A copy may have copies in turn."""
+        # Beneath a user's function mode, the device mode sees our own writes, and would begin this again.
+        if (self._copies or self._outdated) and not self._is_synchronizing:
+            try:
+                self._is_synchronizing = True
+                self._synchronize()
+            finally:
+                self._is_synchronizing = False
+
+    def _synchronize(self) -> None:
         while self._copies or self._outdated:
             while any(list(map(self._write_back, list(self._copies)))):
                 pass

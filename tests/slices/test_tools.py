@@ -1,0 +1,81 @@
+"""Slices under the trainers of transformers and TRL, and on quantised weights."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+from pipehelper import Pipeline
+from pipehelper.integrations.transformers import PipelineTrainer, attach, load
+from tests import versions
+from tests.integrations import quantised, tiny
+from tests.integrations.trainers import assert_same_run, rows_of, weights
+from tests.overlap import overlapping
+from tests.slices.tools import chunks_run, rows
+from tests.support import assert_same_gradients
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+ONE_ROW = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "eval_strategy": "steps"}
+
+
+def compare(build, build_ours):
+    stock = build()
+    start = weights(stock.model)
+    stock.train()
+    ours = build_ours()
+    with overlapping(ours.model, backward=True), chunks_run(Pipeline.of(ours.model), 4):
+        ours.train()
+    assert_same_run(ours, stock, start)
+
+
+@pytest.mark.parametrize("line", ["attach", "PipelineTrainer"])
+def test_a_window_too_short_to_fill_the_devices(arguments, accelerators, line):
+    def build(kind=hf.Trainer, wrap=lambda model: model):
+        args = arguments(accelerators[0], **ONE_ROW, eval_steps=2)
+        return kind(wrap(copy.deepcopy(model)), args, train_dataset=data, eval_dataset=data[:1])
+
+    def build_ours():
+        if line == "attach":
+            return attach(build(), accelerators, slices=4)
+        return build(PipelineTrainer, lambda model: Pipeline(model, accelerators, slices=4))
+
+    model, data = tiny.llama(), rows_of(rows(4, right=[0, 9]))
+    compare(build, build_ours)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_sft_with_lora_checkpointing_and_a_fused_head(arguments, accelerators, packing):
+    trl, peft, datasets = map(pytest.importorskip, ["trl", "peft", "datasets"])
+
+    def build():
+        torch.manual_seed(1)
+        settings = {"per_device_train_batch_size": 1, "bf16": False, versions.CHECKPOINTING: True}
+        args = arguments(accelerators[0], trl.SFTConfig, packing=packing, max_length=48, **settings)
+        lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
+        return trl.SFTTrainer(
+            copy.deepcopy(model), args, None, data, None, tiny.tokenizer(), peft_config=lora
+        )
+
+    model, ids = tiny.llama(), rows(8, 24 if packing else 48)["input_ids"]
+    data = datasets.Dataset.from_dict({"input_ids": ids.tolist()})
+    compare(build, lambda: attach(build(), accelerators, slices=4))
+
+
+@pytest.mark.parametrize("method", ["nf4", "torchao"])
+def test_qlora(tmp_path, accelerators, method):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(
+            model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        )
+
+    tiny.llama(hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
+    batch, reference = rows(), adapted(quantised.on_one_device(tmp_path, method, accelerators[0]))
+    reference(**{name: x.to(accelerators[0]) for name, x in batch.items()}).loss.backward()
+    model = adapted(load(tmp_path, accelerators[:2], quantization_config=quantised.config(method)).model)
+    with chunks_run(pipe := Pipeline(model, slices=4), 4):
+        pipe.forward_backward(batch)
+    assert_same_gradients(model, reference)
