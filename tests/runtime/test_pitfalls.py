@@ -345,8 +345,11 @@ def test_a_write_to_a_moved_tensor_beneath_the_users_function_mode_ends(accelera
             count = start.to(x.device)
             return super().forward(x) * count.add_(2) * start.to(x.device)
 
-    model, x = nn.Sequential(Counts(4, 4), Counts(4, 4)), torch.randn(2, 4)
+    class Model(nn.Sequential):
+        def forward(self, x):
+            with Passes():
+                return super().forward(x)
+
+    model, x = Model(Counts(4, 4), Counts(4, 4)), torch.randn(2, 4)
     expected = model(x)
-    pipe = Pipeline(model, accelerators[:2], timeout=10)
-    with Passes():
-        torch.testing.assert_close(pipe(x), expected)
+    torch.testing.assert_close(Pipeline(model, accelerators[:2], timeout=10)(x), expected)

@@ -50,7 +50,6 @@ class ActivationCache:
         self._links, self.parameters = links, parameters
         self._copies: dict[int, _Copies] = {}
         self._outdated: list[_Outdated] = []
-        self._is_synchronizing = False
         # For the storage of each copy: that copy, and the storage of its original.
         self._origins: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
@@ -90,15 +89,6 @@ class ActivationCache:
 
     def synchronize(self) -> None:
         """Repeat each write to an original or to a copy on the others. A copy may have copies in turn."""
-        # Beneath a user's function mode, the device mode sees our own writes, and would begin this again.
-        if (self._copies or self._outdated) and not self._is_synchronizing:
-            try:
-                self._is_synchronizing = True
-                self._synchronize()
-            finally:
-                self._is_synchronizing = False
-
-    def _synchronize(self) -> None:
         while self._copies or self._outdated:
             while any(list(map(self._write_back, list(self._copies)))):
                 pass
@@ -206,6 +196,8 @@ class ActivationCache:
             table[key] = _Copies(
                 weakref.ref(original, lambda _: table.pop(key, None)), _torch.version(original)
             )
+        # Beneath a user's function mode, the device mode sees our own move, and has noted this copy already.
+        table[key].made = [each for each in table[key].made if each[0] is not copy]
         table[key].made.append((copy, _torch.writes(copy)))
         if is_plain(original):
             storage, origins = _torch.storage_id(copy), self._origins
