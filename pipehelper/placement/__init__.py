@@ -11,6 +11,7 @@ from pipehelper.placement.planner import make_plan
 from pipehelper.placement.recut import Work, recut
 from pipehelper.placement.solve.chunks import default_chunks, is_far_off, most_chunks
 from pipehelper.placement.spread import Spread, spread_of
+from pipehelper.placement.streamed import streamed_parameters
 
 __all__ = [
     "Plan",
@@ -30,4 +31,5 @@ __all__ = [
     "remove_dispatch_hooks",
     "resolve_devices",
     "spread_of",
+    "streamed_parameters",
 ]

@@ -90,6 +90,12 @@ def resolve_limits(
     )
 
 
+def given_for_host(memory: Memory | None) -> int | None:
+    """The entry for "cpu", where the sizes are given by device."""
+    sizes = {_resolve(device): size for device, size in memory.items()} if isinstance(memory, Mapping) else {}
+    return None if sizes.get(CPU) is None else parse_size(sizes[CPU])
+
+
 def free_memory(device: torch.device) -> float:
     """The bytes that this process could still allocate there, infinite where nothing is known."""
     if device.type == "cpu":

@@ -14,6 +14,9 @@ from pipehelper.placement.memory import Footprint
 from pipehelper.placement.sizes import format_size
 from pipehelper.schedules import Costs
 
+HEADROOM = 0.25
+"""The share of each device that `offload=True` leaves for activations, where no example tells their size."""
+
 _GUESSED = "Work is a guess from the weights, which is wrong where layers see different numbers of tokens.\n"
 _COUNTED = "Work was counted on the first batch.\n"
 _UNMEASURED = (
@@ -64,6 +67,9 @@ class Plan(Stored):
         speeds: The relative speed of each worker.
         slices: The number of pieces for each row, if that was given.
         streamed: The layers whose weights stay on the host, and are uploaded for their turns.
+        host_memory: What streaming takes of the host's memory. Its `activations` are the inputs that wait
+            there for recompute.
+        host_limit: The bytes that it may take.
     """
 
     devices: tuple[torch.device, ...]
@@ -84,6 +90,12 @@ class Plan(Stored):
     _is_recut: bool = False  # by the work that its first batch showed
     slices: int | None = None
     streamed: frozenset[str] = frozenset()
+    host_memory: Footprint = Footprint()  # noqa: RUF009
+    host_limit: float = math.inf
+    _staying: frozenset[str] = frozenset()  # the parameters of streamed layers that are resident all the same
+    _mapped: int = 0  # the bytes of streamed weights that stay memory-mapped, for want of host memory
+    _transfers: tuple[tuple[int, int, int], ...] = ()  # each stage's streamed weights, gradients and inputs
+    _tokens: float = 0  # in the example, if anything is streamed
 
     @property
     def balance(self) -> tuple[int, ...]:
@@ -92,11 +104,15 @@ class Plan(Stored):
 
     @property
     def device_map(self) -> dict[str, int | str]:
-        """The device of each part's weights, as transformers' `from_pretrained` takes it."""
+        """The device of each part's weights, as transformers' `from_pretrained` takes it.
+
+        A streamed layer's is "cpu".
+        """
         homes: dict[str, torch.device] = {}
         for stage in self.stages:
             homes |= dict.fromkeys((*stage.tensors, *stage.others, *stage.layers), stage.device)
             homes |= {name: self.devices[owner] for name, owner in stage.borrowers}
+        homes |= dict.fromkeys(self.streamed, torch.device("cpu"))
         return {name: home.index if home.type == "cuda" else str(home) for name, home in homes.items()}
 
     def __repr__(self) -> str:

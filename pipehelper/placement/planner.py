@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pipehelper._warn import warn
-from pipehelper.placement.apply.dispatched import devices_of, is_dispatched, read_placement
+from pipehelper.placement.apply.dispatched import devices_in_use, devices_of, is_dispatched, read_placement
+from pipehelper.placement.apply.offloaded import take_back
 from pipehelper.placement.cost.example import CostEstimator
 from pipehelper.placement.cost.measure import ComputeLoss
 from pipehelper.placement.cost.tokens import TokenCounter
-from pipehelper.placement.devices import Device, Memory, resolve_devices, resolve_limits, resolve_speeds
-from pipehelper.placement.discover.layers import LayerLists, Recompute, choose_recomputed, find_layers, size
+from pipehelper.placement.devices import (
+    Device,
+    Memory,
+    given_for_host,
+    resolve_devices,
+    resolve_limits,
+    resolve_speeds,
+)
+from pipehelper.placement.discover.layers import LayerLists, Recompute, choose_recomputed, find_layers
 from pipehelper.placement.discover.parts import Part, edges_between, find_parts, tensors_of
+from pipehelper.placement.host import available_memory, mapped_from_files
 from pipehelper.placement.memory import OPTIMIZERS
-from pipehelper.placement.plan import Plan, Stage, counted
+from pipehelper.placement.plan import Plan, counted
 from pipehelper.placement.quantised import is_quantised, nbytes
 from pipehelper.placement.solve.chunks import default_chunks, is_far_off
-from pipehelper.placement.solve.problem import Bounds, PartitionProblem
+from pipehelper.placement.solve.offload import Host, Offload, allows_streaming
+from pipehelper.placement.solve.problem import Bounds, PartitionProblem, first_that_fits
 from pipehelper.placement.solve.refusal import refusal
+from pipehelper.placement.solve.solution import layer_parameters, layers_among, to_plan, with_streaming
+from pipehelper.placement.solve.streaming import Ring
 from pipehelper.schedules import layout
 from pipehelper.schedules.schedule import check_count
 from pipehelper.schedules.traits import traits
@@ -47,7 +61,9 @@ def make_plan(
     compute_loss: ComputeLoss | None = None,
     in_flight: int | Sequence[int] | None = None,
     slices: int | None = None,
+    offload: bool = False,
     relay: int = 0,
+    stand_ins: bool = False,
 ) -> Plan:
     """Choose the cut with the smallest slowest stage that fits. Neither the model nor a device is changed.
 
@@ -70,40 +86,111 @@ def make_plan(
         in_flight: For "auto", how many chunks' activations a worker may hold: one number for all, or one
             each. By default the number of workers, or as few as under 1F1B where memory is short.
         slices: The number of pieces for each row.
+        offload: Whether the weights of layers that do not fit may wait on the host. An entry for "cpu" in
+            `memory` then limits the host.
         relay: For a replica, the bytes of gradients that one device may send for the others.
+        stand_ins: Whether CPU workers stand for the accelerators of another machine.
 
     Raises:
         ValueError: An argument is wrong, or the model does not fit.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
-    dispatched = is_dispatched(model)
-    _check_weights(model)
-    workers = resolve_devices(devices)
+    if not isinstance(offload, bool):
+        raise ValueError(f"offload must be True or False, not {offload!r}.")
     chunks = None if chunks is None else check_count("chunks", chunks)
     slices = None if slices is None else check_count("slices", slices)
     counts = None if balance is None else _check_balance(balance)
     if optimizer is not None and optimizer not in tuple(OPTIMIZERS):
         raise ValueError(f"Unknown optimizer {optimizer!r}; choose from {', '.join(OPTIMIZERS)}.")
+    choices = {"balance": counts, "chunks": chunks, "memory": memory}
+    given = frozenset(name for name, value in choices.items() if value)
+    with ExitStack() as undo:
+        if offload:
+            take_back(model, undo)  # only while planning; `place` does it for good
+        workers, dispatched = _workers(model, devices, counts)
+        limits = resolve_limits(memory, workers, _held(model))
+        rates = resolve_speeds(speeds, len(workers))
+        stages = len(layout(schedule, len(workers)))
+        most_held = None if in_flight is None else _check_in_flight(in_flight, schedule, len(workers))
+        parts = find_parts(model, find_layers(model, layers, stages, sum(counts) if counts else None))
+        estimator = CostEstimator(model, parts, example, compute_loss, workers[0])
+        parts, pieces, optimizers = _first_look(model, parts, estimator, workers, chunks, optimizer)
+
+        recomputed = choose_recomputed(model, layers_among(parts), recompute)
+        fixed: Bounds | None
+        if dispatched:
+            fixed, homes = read_placement(parts)
+            order = tuple(map(workers.index, homes))
+        else:
+            fixed = None if counts is None else _cut_at(parts, counts)
+            order = _layout(schedule, len(workers), len(layers_among(parts)), counts, offload)
+        request = PartitionProblem(
+            parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed, most_held
+        )
+        streams = [not dispatched and (stand_ins or device.type != "cpu") for device in workers]
+        search = Offload(estimator, chunks is None, streams, lambda: _host(model, memory, stand_ins))
+        request = replace(request, relay=relay)
+        if offload and any(streams):
+            found = search.solve(request, optimizers)
+        else:
+            found = first_that_fits(request, optimizers, estimator, may_cut_finer=chunks is None)
+        problem = found.problem if isinstance(found, Ring) else found
+        chunks = chunks or (problem.chunks if estimator.measures else None)
+        plan = replace(to_plan(found, workers, chunks, estimator.measures, dispatched, given), slices=slices)
+        if isinstance(found, Ring):
+            _check_streamed_order(schedule, in_flight)
+            tokens = TokenCounter(model).count(estimator.tensors()) if estimator.measures else 0
+            plan = with_streaming(plan, found, search, tokens)
+        if not search.fits(found):
+            raise refusal(plan, found, search, offload)
+        return plan
+
+
+def _held(model: nn.Module) -> Counter[torch.device]:
     held: Counter[torch.device] = Counter()
     for tensor in (*model.parameters(), *model.buffers()):
         held[tensor.device] += nbytes(tensor)
-    if dispatched and len(held) == 1 and set(workers) == set(held):
-        dispatched = False  # with one device no cut moves a weight, so the cut is free to choose
-    elif dispatched:
-        workers = _keep_devices(model, workers, devices is not None, counts)
-    elif devices is None and any(map(is_quantised, model.parameters())) and len(devices_of(model)) > 1:
-        workers = devices_of(model)  # they were chosen when it was loaded
-    stages = len(layout(schedule, len(workers)))
-    limits = resolve_limits(memory, workers, held)
-    rates = resolve_speeds(speeds, len(workers))
-    most_held = None if in_flight is None else _check_in_flight(in_flight, schedule, len(workers))
-    parts = find_parts(model, find_layers(model, layers, stages, sum(counts) if counts else None))
+    return held
 
-    estimator = CostEstimator(model, parts, example, compute_loss, workers[0])
+
+def _workers(
+    model: nn.Module, devices: Iterable[Device] | None, balance: Sequence[int] | None
+) -> tuple[tuple[torch.device, ...], bool]:
+    """The device of each worker, and whether the weights must stay where they are."""
+    dispatched = is_dispatched(model)
+    _check_weights(model)
+    workers = resolve_devices(devices)
+    if dispatched and len(set(workers)) == 1 and set(workers) == set(_held(model)):
+        return workers, False  # with one device no cut moves a weight, so the cut is free to choose
+    if dispatched:
+        return _keep_devices(model, workers, devices is not None, balance), True
+    if devices is None and any(map(is_quantised, model.parameters())) and len(devices_in_use(model)) > 1:
+        return devices_in_use(model), False  # they were chosen when it was loaded
+    return workers, False
+
+
+def _host(model: nn.Module, memory: Memory | None, is_elsewhere: bool) -> Host:
+    """What the host can give the model. That includes what the model takes there already."""
+    weights = [weight for weight in model.parameters() if weight.device.type == "cpu"]
+    mapped = mapped_from_files(weights)
+    held = [*(w for w in weights if w not in mapped), *(w.grad for w in weights if w.grad is not None)]
+    free = math.inf if is_elsewhere else available_memory() + sum(map(nbytes, held))
+    return Host(given_for_host(memory) or free, mapped)
+
+
+def _first_look(
+    model: nn.Module,
+    parts: list[Part],
+    estimator: CostEstimator,
+    workers: Sequence[torch.device],
+    chunks: int | None,
+    optimizer: str | None,
+) -> tuple[list[Part], int, list[str]]:
+    """The parts in order of use, the number of chunks to try first, and the optimizers to try."""
     optimizers, pieces = [optimizer] if optimizer else list(OPTIMIZERS), 1
     if estimator.measures:
-        busy = workers[: len(_layers(parts))]
+        busy = workers[: len(layers_among(parts))]
         pieces = (
             len(estimator.cut(chunks)) if chunks else _usual_chunks(model, parts, estimator, busy, optimizer)
         )
@@ -111,27 +198,7 @@ def make_plan(
         parts = list(seen.costs)  # the measured order of use replaces the guessed one
         if seen.has_loss and not optimizer:
             optimizers.remove("none")
-
-    recomputed = choose_recomputed(model, _layers(parts), recompute)
-    fixed: Bounds | None
-    if dispatched:
-        fixed, homes = read_placement(parts)
-        order = tuple(map(workers.index, homes))
-    else:
-        fixed = None if counts is None else _cut_at(parts, counts)
-        order = _layout(schedule, len(workers), len(_layers(parts)), counts)
-    request = PartitionProblem(
-        parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed, most_held
-    )
-    request = replace(request, relay=relay)
-    problem = _first_that_fits(request, optimizers, estimator, may_cut_finer=chunks is None)
-    choices = {"balance": counts, "chunks": chunks, "memory": memory}
-    given = frozenset(name for name, value in choices.items() if value)
-    chunks = chunks or (problem.chunks if estimator.measures else None)
-    plan = replace(to_plan(problem, workers, chunks, estimator.measures, dispatched, given), slices=slices)
-    if not problem.fits():
-        raise refusal(plan, problem, estimator)
-    return plan
+    return parts, pieces, optimizers
 
 
 def _usual_chunks(
@@ -142,7 +209,7 @@ def _usual_chunks(
     optimizer: str | None,
 ) -> int:
     """The default for the example, by its measured work where the guess proves far off."""
-    work = TokenCounter(model).count(estimator.tensors()) * _layer_parameters(parts)
+    work = TokenCounter(model).count(estimator.tensors()) * layer_parameters(parts)
     pieces = len(estimator.cut(lambda _: default_chunks(work, busy)))
     if seen := estimator.measurement(pieces, training=optimizer != "none"):
         # A weight costs each token two operations.
@@ -150,29 +217,6 @@ def _usual_chunks(
         if is_far_off(work, real):
             return len(estimator.cut(lambda _: default_chunks(real, busy)))
     return pieces
-
-
-def _first_that_fits(
-    request: PartitionProblem, optimizers: Sequence[str], estimator: CostEstimator, may_cut_finer: bool
-) -> PartitionProblem:
-    """Try smaller chunks first, and then lighter optimizers. If nothing fits, return the last attempt."""
-    for optimizer in optimizers:
-        for chunks in [request.chunks, *(estimator.finer(request.chunks) if may_cut_finer else ())]:
-            costs = estimator.costs(request.parts, chunks, training=optimizer != "none")
-            problem = replace(request, costs=costs, chunks=chunks, optimizer=optimizer)
-            if problem.fits():
-                return problem
-            if not problem.fits_without_activations():
-                break
-    return problem
-
-
-def _layers(parts: Sequence[Part]) -> dict[str, nn.Module]:
-    return {part.name: part.module for part in parts if part.is_layer and part.module is not None}
-
-
-def _layer_parameters(parts: Sequence[Part]) -> float:
-    return fmean(map(size, _layers(parts).values()))
 
 
 def _keep_devices(
@@ -229,8 +273,17 @@ def _check_in_flight(in_flight: int | Sequence[int], schedule: str, workers: int
     return counts
 
 
+def _check_streamed_order(schedule: str, in_flight: int | Sequence[int] | None) -> None:
+    if not allows_streaming(schedule) or in_flight is not None:
+        option = f"schedule={schedule!r}" if in_flight is None else "in_flight"
+        raise ValueError(
+            "The model fits only with streamed weights. All chunks then pass a stage before the next, so "
+            f"that one upload serves them all. Leave out {option}."
+        )
+
+
 def _cut_at(parts: Sequence[Part], balance: list[int]) -> Bounds:
-    names = list(_layers(parts))
+    names = list(layers_among(parts))
     if sum(balance) != len(names):
         raise ValueError(
             f"balance={balance} adds up to {sum(balance)}, but the model has {counted(len(names), 'layer')} "
@@ -245,12 +298,14 @@ def _cut_at(parts: Sequence[Part], balance: list[int]) -> Bounds:
     return cut
 
 
-def _layout(schedule: str, workers: int, layers: int, balance: Sequence[int] | None) -> tuple[int, ...]:
+def _layout(
+    schedule: str, workers: int, layers: int, balance: Sequence[int] | None, offload: bool
+) -> tuple[int, ...]:
     """The worker of each stage. Few layers, or a short balance, leave out the last stages."""
     full = layout(schedule, workers)
     if balance is None:
         return full[:layers]
-    if traits(schedule).takes_more_stages:
+    if traits(schedule).takes_more_stages or (offload and allows_streaming(schedule)):
         full = layout(schedule, workers, -(-len(balance) // workers))
     if len(balance) > len(full):
         raise ValueError(
@@ -258,48 +313,3 @@ def _layout(schedule: str, workers: int, layers: int, balance: Sequence[int] | N
             f"{counted(workers, 'device')}; share {layers} layers among {len(full)}, or use 'interleaved'."
         )
     return full[: len(balance)]
-
-
-def _stages(problem: PartitionProblem, devices: Sequence[torch.device]) -> Iterator[Stage]:
-    homes: dict[Tensor, int] = {}
-    for worker, (start, stop) in zip(problem.layout, pairwise(problem.cut), strict=True):
-        parts = problem.parts[start:stop]
-        owners = {part.name: {homes.setdefault(tensor, worker) for tensor in part.tensors} for part in parts}
-        yield Stage(
-            worker,
-            devices[worker],
-            layers=tuple(part.name for part in parts if part.is_layer),
-            others=tuple(part.name for part in parts if part.module is not None and not part.is_layer),
-            tensors=tuple(part.name for part in parts if part.module is None),
-            borrowers=tuple(
-                (name, min(at)) for name, at in owners.items() if len(at) == 1 and at != {worker}
-            ),
-        )
-
-
-def to_plan(
-    problem: PartitionProblem,
-    devices: Sequence[torch.device],
-    chunks: int | None,
-    measured: bool,
-    dispatched: bool,
-    given: frozenset[str],
-) -> Plan:
-    in_flight, memory = problem.predict()
-    return Plan(
-        devices=tuple(devices),
-        stages=tuple(_stages(problem, devices)),
-        schedule=problem.schedule,
-        chunks=chunks,
-        recomputed=problem.recomputed,
-        in_flight=tuple(in_flight),
-        layer_parameters=_layer_parameters(problem.parts),
-        costs=problem.stage_costs,
-        memory=tuple(memory),
-        limits=tuple(problem.limits),
-        optimizer=problem.optimizer,
-        measured=measured,
-        dispatched=dispatched,
-        speeds=tuple(problem.speeds),
-        _given=given,
-    )

@@ -49,6 +49,13 @@ def nbytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size() + sum(table[name].nbytes for table, name in scales(tensor))
 
 
+def plain_tensors(tensor: Tensor) -> list[Tensor]:
+    """Those that hold its data and its scales."""
+    if inner := inner_tensors(tensor):
+        return [plain for one in inner for plain in plain_tensors(one)]
+    return [tensor, *(table[name] for table, name in scales(tensor))]
+
+
 def scales(holder: object) -> Iterator[tuple[dict[str, Any], str]]:
     """Where a layer or a weight of bitsandbytes keeps its unregistered tensors: each table and key."""
     if is_bitsandbytes(holder):

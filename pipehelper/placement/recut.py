@@ -12,8 +12,8 @@ from torch import nn
 from pipehelper.placement.cost.estimate import estimate
 from pipehelper.placement.discover.parts import find_parts
 from pipehelper.placement.plan import Plan, loads_of
-from pipehelper.placement.planner import to_plan
 from pipehelper.placement.solve.problem import PartitionProblem
+from pipehelper.placement.solve.solution import to_plan
 
 
 class Work(NamedTuple):
@@ -25,6 +25,8 @@ class Work(NamedTuple):
 
 def recut(model: nn.Module, plan: Plan, work: Work) -> tuple[list[float], Plan | None]:
     """The load of each worker under `plan`, and the best plan that fits the same limits, if any."""
+    if plan.streamed:  # its cut follows from memory, and a move could overfill a device
+        return loads_of(plan), None
     stage_of = {
         name: index
         for index, stage in enumerate(plan.stages)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torch import nn
 
 from pipehelper.placement.plan import Plan
@@ -13,14 +15,14 @@ def declare_device_map(model: nn.Module, plan: Plan) -> None:
     """Without it, `Trainer` and `transformers.pipeline` would move a model of transformers to one device."""
     devices = {stage.device for stage in plan.stages}
     # To those libraries, a "cpu" in the map means offloading.
-    if len(devices) < 2 or any(device.type == "cpu" for device in devices):
+    if (len(devices) < 2 and not plan.streamed) or any(device.type == "cpu" for device in devices):
         return
     if (found := _outermost_of_transformers(model)) is not None:
         prefix, module = found
+        # A streamed layer is listed where it computes, or peft would have accelerate offload it again.
+        computing = replace(plan, streamed=frozenset()).device_map
         homes = {
-            name.removeprefix(prefix): home
-            for name, home in plan.device_map.items()
-            if name.startswith(prefix)
+            name.removeprefix(prefix): home for name, home in computing.items() if name.startswith(prefix)
         }
         vars(module).setdefault(_ATTRIBUTE, homes)
 

@@ -14,9 +14,10 @@ from pipehelper.placement.quantised import is_immovable
 
 # This attribute stays when the hooks are removed, so that a second pipeline keeps the placement too.
 _MARK = "_pipehelper_dispatched"
+_STREAMED_TO = "_pipehelper_streamed_to"
 
 
-def _aligning_hooks(module: nn.Module) -> list[Any]:
+def aligning_hooks(module: nn.Module) -> list[Any]:
     hook = vars(module).get("_hf_hook")
     return [one for one in getattr(hook, "hooks", [hook]) if hasattr(one, "execution_device")]
 
@@ -29,12 +30,12 @@ def is_dispatched(model: nn.Module) -> bool:
     """
     pinned = False
     for name, module in model.named_modules():
-        hooks = _aligning_hooks(module)
+        hooks = aligning_hooks(module)
         if any(getattr(hook, "offload", False) for hook in hooks):
             raise ValueError(
-                f"accelerate has offloaded {name or 'the model'} to disk or to the CPU, and a pipeline needs "
-                "every weight on a device. Load the model on more devices, in a smaller dtype or quantised, "
-                "so that its device_map has no 'disk' and no 'cpu'."
+                f"accelerate has offloaded {name or 'the model'} to disk or to the CPU. Pass offload=True to "
+                "stream weights from the CPU. Or load the model on more devices, in a smaller dtype or "
+                "quantised, so that its device_map has no 'disk' and no 'cpu'."
             )
         pinned |= bool(hooks or vars(module).get(_MARK) or is_immovable(module))
     return pinned
@@ -47,13 +48,13 @@ def remove_dispatch_hooks(model: nn.Module, *, pin: bool = True) -> None:
         model: With or without such hooks.
         pin: Whether later plans must keep the placement as well.
     """
-    hooked = [module for module in model.modules() if _aligning_hooks(module)]
+    hooked = [module for module in model.modules() if aligning_hooks(module)]
     if not hooked:
         return
     from accelerate import hooks  # type: ignore[import-untyped, unused-ignore]
 
     for module in hooked:
-        aligning = _aligning_hooks(module)
+        aligning = aligning_hooks(module)
         rest = [hook for hook in getattr(vars(module)["_hf_hook"], "hooks", ()) if hook not in aligning]
         if not _is_accelerates(module.forward):
             # A later forward, such as TRL's, may call accelerate's. That must stay, with nothing left to do.
@@ -82,6 +83,20 @@ def devices_of(model: nn.Module) -> tuple[torch.device, ...]:
         kept = (buffer for name, buffer in module.named_buffers(recurse=False) if is_persistent(module, name))
         found |= dict.fromkeys(tensor.device for tensor in (*module.parameters(recurse=False), *kept))
     return tuple(found)
+
+
+def note_streaming(model: nn.Module, devices: Sequence[torch.device]) -> None:
+    """Record the devices that the model streams to, if any, since its weights do not show them."""
+    for module in model.modules():
+        vars(module).pop(_STREAMED_TO, None)
+    if devices:
+        vars(model)[_STREAMED_TO] = tuple(devices)
+
+
+def devices_in_use(model: nn.Module) -> tuple[torch.device, ...]:
+    """Those on which it computes. The host is not one of them just because streamed weights wait there."""
+    noted = (vars(module).get(_STREAMED_TO) for module in model.modules())
+    return next(filter(None, noted), None) or devices_of(model)
 
 
 def read_placement(parts: Sequence[Part]) -> tuple[list[int], list[torch.device]]:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
-from pipehelper._torch import swap_contents
-from pipehelper.placement.apply.dispatched import is_derived
+from pipehelper.placement.apply.contents import fill
+from pipehelper.placement.apply.dispatched import is_derived, note_streaming
 from pipehelper.placement.apply.materialise import initialise
+from pipehelper.placement.apply.offloaded import take_back
+from pipehelper.placement.apply.pinned import pin
 from pipehelper.placement.apply.scales import Move, layers_with_scales, scales_following
+from pipehelper.placement.devices import CPU
 from pipehelper.placement.discover.parts import tensors_of
+from pipehelper.placement.host import mapped_from_files
 from pipehelper.placement.plan import Plan
+from pipehelper.placement.quantised import plain_tensors, scales
+from pipehelper.placement.streamed import planned_for_host
 
 
 def place(
@@ -22,7 +28,8 @@ def place(
     """Put every parameter, buffer and gradient on its stage's device, keeping the objects and their ties.
 
     A tied weight lives with the first stage that uses it. A model on the meta device gets memory and initial
-    weights. If anything fails, the model is left as it was.
+    weights. Streamed weights go to the host, and are pinned there. If anything fails, the model is left as it
+    was.
 
     Args:
         model: The model that the plan was made for.
@@ -30,10 +37,14 @@ def place(
         move: Copies a tensor to a device; by default `Tensor.to`.
         later_undo: Receives the steps that put the model back, for a caller that may still fail afterwards.
     """
-    blank = [tensor for _, tensor in tensors_of(model) if tensor.is_meta]
     layers = layers_with_scales(model)
     with ExitStack() as undo, torch.no_grad():
-        for tensor, device in homes(model, plan).items():
+        aliases = take_back(model, undo)
+        blank = [tensor for _, tensor in tensors_of(model) if tensor.is_meta]
+        moves = list(homes(model, plan).items())
+        if plan.streamed:  # what leaves a device must make room for what comes from the host
+            moves.sort(key=lambda pair: (pair[1] != CPU, pair[0].device == CPU))
+        for tensor, device in moves:
             if tensor.is_meta:
                 _replace(tensor, torch.empty_like(tensor, device=device), undo)
             else:
@@ -41,7 +52,10 @@ def place(
                     _relocate(tensor, device, move or _to, undo)
         if blank:
             initialise(model, blank, undo)
+        if plan.streamed:
+            _pin_streamed(model, plan, aliases)
         steps = undo.pop_all()
+    note_streaming(model, plan.devices if plan.streamed else ())
     if later_undo is not None:
         later_undo.push(steps)
     for module in model.modules():
@@ -52,7 +66,7 @@ def place(
 def homes(model: nn.Module, plan: Plan) -> dict[Tensor, torch.device]:
     """The device of every parameter and buffer that may move, stage by stage."""
     named = dict(tensors_of(model))
-    found: dict[Tensor, torch.device] = {}
+    found: dict[Tensor, torch.device] = dict.fromkeys(_on_host(model, plan), CPU)
     for stage in plan.stages:
         modules = [model.get_submodule(name) for name in (*stage.others, *stage.layers)]
         tensors = [] if plan.dispatched else [named[name] for name in stage.tensors]
@@ -61,6 +75,23 @@ def homes(model: nn.Module, plan: Plan) -> dict[Tensor, torch.device]:
         for tensor in tensors:
             found.setdefault(tensor, stage.device)
     return found
+
+
+def _on_host(model: nn.Module, plan: Plan) -> list[Tensor]:
+    return [weight for weights in planned_for_host(model, plan).values() for weight in weights]
+
+
+def _pin_streamed(model: nn.Module, plan: Plan, aliases: Sequence[Tensor]) -> None:
+    """This needs no undo, since no value or device changes. `aliases` move with the weights they share."""
+    weights, layers = _on_host(model, plan), layers_with_scales(model)
+    if plan._mapped:
+        mapped = mapped_from_files(w for w in weights if plan.optimizer == "none" or not w.requires_grad)
+        weights = [weight for weight in weights if weight not in mapped]
+    tensors = [plain for weight in weights for plain in plain_tensors(weight)]
+    # An 8-bit layer takes over its weight's scales at its first call.
+    tensors += (table[key] for w in weights for layer in layers.get(w, ()) for table, key in scales(layer))
+    addresses = {tensor.data_ptr() for tensor in tensors}
+    pin([*tensors, *(alias for alias in aliases if alias.data_ptr() in addresses)])
 
 
 def _to(tensor: Tensor, device: torch.device) -> Tensor:
@@ -88,14 +119,3 @@ def _replace(tensor: Tensor, contents: Tensor, undo: ExitStack) -> None:
         # Keeping the old copy would take memory on its device. So an undo copies the tensor back, by way of
         # the host, which works even where a direct link between the devices does not.
         undo.callback(lambda: fill(tensor, tensor.detach().cpu().to(source)))
-
-
-def fill(tensor: Tensor, contents: Tensor) -> None:
-    """Give a tensor other contents, on any device. Whoever holds the object sees them."""
-    if type(contents) is not Tensor:  # setting `.data` would not replace a subclass's inner tensors
-        contents = nn.Parameter(contents, False) if isinstance(tensor, nn.Parameter) else contents
-        torch.utils.swap_tensors(tensor, contents.requires_grad_(tensor.requires_grad))
-    elif tensor.is_meta or contents.is_meta:  # `.data` cannot move to or from the meta device
-        swap_contents(tensor, contents.detach().requires_grad_(tensor.requires_grad))
-    else:
-        tensor.data = contents

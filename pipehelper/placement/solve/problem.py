@@ -10,6 +10,7 @@ from functools import cache, cached_property, partial
 from itertools import accumulate, filterfalse, islice, pairwise, permutations
 
 from pipehelper.placement.cost.costs import Cost
+from pipehelper.placement.cost.example import CostEstimator
 from pipehelper.placement.discover.parts import Part, edges_between
 from pipehelper.placement.memory import OPTIMIZERS, Footprint, MemoryModel, PeakCandidate, peak_candidates
 from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
@@ -287,3 +288,18 @@ class PartitionProblem:
         ):
             count -= 1
         return count
+
+
+def first_that_fits(
+    request: PartitionProblem, optimizers: Sequence[str], estimator: CostEstimator, may_cut_finer: bool
+) -> PartitionProblem:
+    """Try smaller chunks first, and then lighter optimizers. If nothing fits, return the last attempt."""
+    for optimizer in optimizers:
+        for chunks in [request.chunks, *(estimator.finer(request.chunks) if may_cut_finer else ())]:
+            costs = estimator.costs(request.parts, chunks, training=optimizer != "none")
+            problem = replace(request, costs=costs, chunks=chunks, optimizer=optimizer)
+            if problem.fits():
+                return problem
+            if not problem.fits_without_activations():
+                break
+    return problem
