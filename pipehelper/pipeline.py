@@ -83,6 +83,8 @@ class Pipeline:
             what must run uncut, which `fallbacks` then names.
         harmless_state: Attributes that the model changes during a call, but on which no result depends. Give
             their names as a warning spells them; `*` stands for any text. They then cost no overlap.
+        offload: Whether a model that is too large for the devices may keep some layers' weights on the host,
+            and upload them for their turns. An entry for `"cpu"` in `memory` then limits the host.
 
     Raises:
         ValueError: An argument is wrong, the model cannot fit, or the replicas' models differ. The model is
@@ -109,6 +111,7 @@ class Pipeline:
         timeout: float | None = None,
         check: bool = False,
         harmless_state: str | Iterable[str] = (),
+        offload: bool = False,
     ) -> None:
         startup = Startup(process_group, devices)
         with startup.together():
@@ -133,6 +136,7 @@ class Pipeline:
                 example=example,
                 compute_loss=compute_loss,
                 in_flight=in_flight,
+                offload=offload,
                 relay=0 if process_group is None else RELAY_BYTES,
             )
             startup.connect(plan)
