@@ -530,6 +530,32 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
     return [inner for name in names if isinstance(inner := getattr(tensor, name), Tensor)]
 
 
+def with_inner_tensors(tensor: Any, replace: Callable[[Tensor], Tensor]) -> Tensor:
+    """A wrapper subclass like `tensor`, around the replacements of its `inner_tensors`."""
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: replace(x) if isinstance(x := getattr(tensor, name), Tensor) else x for name in names}
+    return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+
+
+def as_parameter_like(data: Tensor, parameter: nn.Parameter) -> Tensor:
+    """A leaf of the class of `parameter`, made without that class's constructor, which may quantise."""
+    return Tensor._make_subclass(type(parameter), data, parameter.requires_grad)
+
+
+def make_scalers_copies_to_host_blocking() -> None:
+    """`GradScaler` copies its scale to the device of each gradient, and never waits for that."""
+    replicator: Any = torch.amp.grad_scaler._MultiDeviceReplicator
+    get = replicator.get
+
+    def get_and_wait(self: Any, device: torch.device) -> Tensor:
+        is_new, copy = device not in self._per_device_tensors, get(self, device)
+        if is_new and copy.is_cpu and not self.master.is_cpu:
+            torch.accelerator.current_stream(self.master.device).synchronize()
+        return copy
+
+    replicator.get = get_and_wait
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Whether the tensor was made under `fake_tensor_mode`."""
     return isinstance(tensor, torch._subclasses.FakeTensor)

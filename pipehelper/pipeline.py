@@ -146,6 +146,11 @@ class Pipeline:
                 offload=offload,
                 relay=0 if process_group is None else RELAY_BYTES,
             )
+            if plan.streamed and process_group is not None:
+                raise ValueError(
+                    "Replicas cannot stream their weights. Leave out process_group, and give one Pipeline "
+                    "all the devices: that also needs only one copy of the weights in the host's memory."
+                )
             startup.connect(plan)
             links = open_links(plan)
         startup.check_alike(model)

@@ -37,12 +37,14 @@ def chunk_count(
 
     def by_default(main: Tensor) -> int:
         spread, workloads = engine.spread(module), engine.facts.workloads
+        # A lone device has nothing to overlap. But one that streams has little room for activations.
+        workers = spread.workers * (2 if engine.plan.streamed and len(spread.workers) == 1 else 1)
         if as_if_large:
-            return most_chunks(spread.workers)
+            return most_chunks(workers)
         found = [source for source in sources(batch) if isinstance(source.value, Tensor)]
         structure = " ".join([spread.name, *sorted(set(map(_describe, found)))])
         work = spread.tokens.count([main, *(source.value for source in found)]) * spread.layer_parameters
-        chunks = default_chunks(work * workloads.corrections.get(structure, 1), spread.workers)
+        chunks = default_chunks(work * workloads.corrections.get(structure, 1), workers)
         workloads.guess = Guess(structure, work, chunks)
         return chunks
 

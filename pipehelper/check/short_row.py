@@ -128,4 +128,4 @@ class Traits(NamedTuple):
 def _describe(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, value.dim(), value.requires_grad
-    return magnitude(value) if type(value) in (int, float) else value
+    return magnitude(value) if type(value) in (int, float) else repr(value)

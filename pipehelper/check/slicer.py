@@ -21,7 +21,7 @@ from pipehelper.calls import inference, whole
 from pipehelper.calls.sliced import SlicedCall, SlicedStep, parts_of
 from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, default_loss
 from pipehelper.check.short_row import SHORTEST, Traits
-from pipehelper.check.slicing import Target, cache_name, check_positions, find_method
+from pipehelper.check.slicing import Target, cache_name, check_positions, find_method, is_decoder
 from pipehelper.check.verdicts import settings_of
 from pipehelper.loss.counts import find_labels, holds_classes, weigh
 from pipehelper.loss.weights import Weights
@@ -58,7 +58,7 @@ class Slicer:
             m for m in engine.installation.holders() if hasattr(vars(m).get("config"), "get_text_config")
         ]
         has_encoder = any(getattr(model.config, "is_encoder_decoder", False) for model in models)
-        self._decoders = [] if has_encoder else list(filter(cache_name, models))
+        self._decoders = [] if has_encoder else list(filter(is_decoder, models))
         self._decoder_of: dict[nn.Module, nn.Module | None] = {}
 
     def call(
@@ -231,7 +231,7 @@ class Slicer:
         return self._engine.plan.slices or max(1, count * len(rows) // len(parts))
 
     def _decoder(self, module: nn.Module) -> nn.Module | None:
-        """The innermost module in `module` that takes a cache."""
+        """The innermost module in `module` that takes tokens and a cache."""
         if module not in self._decoder_of:
             inside = [each for each in module.modules() if each in self._decoders]
             is_spread = inside and len(self._engine.spread(module).workers) > 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,6 +53,12 @@ def cache_name(module: nn.Module) -> str | None:
     """The argument under which a model of transformers takes its cache."""
     parameters = inspect.signature(type(module).forward).parameters
     return next((name for name in CACHES if name in parameters), None)
+
+
+def is_decoder(module: nn.Module) -> bool:
+    """Whether it takes tokens and a cache."""
+    parameters = inspect.signature(type(module).forward).parameters
+    return cache_name(module) is not None and any(name in parameters for name in MAIN_INPUTS)
 
 
 def find_method(engine: Engine, target: Target, tokens: Tokens, cache: Any, traits: Traits) -> Method:
@@ -132,6 +139,11 @@ def _as_cause(beginning: str) -> Iterator[None]:
         raise CannotSlice(str(difference)) from None
 
 
+def _with_own_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A trial's copy of a batch shares the tensors in a cache, and even an empty one may have a counter."""
+    return {name: copy.deepcopy(value) if name in CACHES else value for name, value in kwargs.items()}
+
+
 class _Search:
     """Tries each method on the short row in `kwargs`."""
 
@@ -178,6 +190,7 @@ class _Search:
         raise CannotSlice(cause)
 
     def _plain(self, kwargs: dict[str, Any]) -> Any:
+        kwargs = _with_own_cache(kwargs)
         output = self._target.function(**kwargs)
         self._returns_cache = any(is_cache(type(leaf)) for _, leaf in named_leaves(output))
         return self._visible(output, kwargs)
@@ -186,7 +199,7 @@ class _Search:
         trial, function = self._trial, self._target.function
 
         def run() -> Any:
-            kwargs = copy_of(self._kwargs)
+            kwargs = _with_own_cache(copy_of(self._kwargs))
             tokens = Tokens.of(kwargs)
             parts = parts_of(tokens, self._traits.rows)
             call = SlicedCall(

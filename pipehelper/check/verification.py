@@ -19,7 +19,7 @@ from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.loss.weights import has_count, share_count
 from pipehelper.placement.plan import counted
 from pipehelper.runtime.engine import Engine
-from pipehelper.runtime.timing.scheduler import Scheduler
+from pipehelper.runtime.timing.scheduler import scheduler_for
 
 _CAUSES = (
     "The usual causes: the loss is a sum, or a mean over something that the weights do not count (pass "
@@ -83,7 +83,7 @@ class Verification:
 
 def verify(engine: Engine, batch: Any, step: PreparedStep, compute_loss: ComputeLoss) -> Verification:
     """`step` is `batch` as `forward_backward` would run it."""
-    with Trial(engine, Scheduler(engine.plan), variables_of(compute_loss), exact=True) as trial:
+    with Trial(engine, scheduler_for(engine.plan), variables_of(compute_loss), exact=True) as trial:
         return _Verifier(trial, step, compute_loss).compare(uncut(batch))
 
 

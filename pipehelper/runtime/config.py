@@ -28,6 +28,7 @@ class Layer(Stored):
             it, and the stage that it begins if it is called next.
         recomputed: Whether it runs again in the backward pass.
         has_uncast_weights: Whether autocast would cast some of its weights anew for every chunk.
+        streamed_by: In a plan that streams, the worker that uploads whatever the layer has on the host.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Layer(Stored):
     opens: tuple[str, int] | None = None
     recomputed: bool = False
     has_uncast_weights: bool = False
+    streamed_by: int | None = None
 
     @property
     def is_outer(self) -> bool:

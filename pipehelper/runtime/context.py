@@ -88,6 +88,9 @@ class LayerHook:
     def before_own_linear(self, x: Tensor, weight: Tensor) -> None:
         """A linear layer is about to take a shortcut of ours, which no function mode sees."""
 
+    def after_autograd_function(self, output: Any) -> None:
+        """A custom autograd function has returned `output`, in a model that has a stage on an accelerator."""
+
     def after_module(self, output: Any) -> None:
         """A module that holds layers, such as the model itself, has returned `output`."""
 
@@ -111,6 +114,7 @@ class HookChain:
         self.before_function: list[Callable[[Any, Any, Any], None]] = []
         self.after_function: list[Callable[[Any, Any, Any, Any], None]] = []
         self.before_own_linear: list[Callable[[Tensor, Tensor], None]] = []
+        self.after_autograd_function: list[Callable[[Any], None]] = []
         self.after_module: list[Callable[[Any], None]] = []
         self.after_forward: list[Callable[[], None]] = []
         self.before_backward: list[Callable[[], None]] = []

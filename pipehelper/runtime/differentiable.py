@@ -87,6 +87,8 @@ def _backward(step: Step, parameters: Sequence[Tensor], seeds: Seeds) -> list[Te
     with step.closed_on_failure(), step.experts_rewound(), _torch.hooks_suspended(hooked):
         if _torch.backward_fills_every_grad():
             found = _accumulate(step, parameters, hooked, seeds, retain_graph)
+        elif step.engine.plan.streamed:  # their gradients arrive only in `.grad`, so all are taken from there
+            found = _accumulate(step, parameters, parameters, seeds, retain_graph)
         else:
             found = _compute(step, parameters, seeds, retain_graph)
     if not retain_graph:

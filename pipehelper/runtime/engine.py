@@ -23,7 +23,7 @@ from pipehelper.runtime.layers.kernels import BatchShapes
 from pipehelper.runtime.memory.links import Links, at_home
 from pipehelper.runtime.probe.cache import FactsCache
 from pipehelper.runtime.probe.warn_once import WarnOnce
-from pipehelper.runtime.timing.scheduler import Scheduler
+from pipehelper.runtime.timing.scheduler import scheduler_for
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class Engine:
         self.instrumentation = self.installation.instrumentation
         self.pool = ThreadPool()
         self.facts, self.shapes = FactsCache(), BatchShapes()
-        self.scheduler = Scheduler(plan)
+        self.scheduler = self.instrumentation.scheduler = scheduler_for(plan)
         self.warnings = WarnOnce(model)
         self._may_recut = may_recut
         self._spreads: weakref.WeakKeyDictionary[nn.Module, Spread] = weakref.WeakKeyDictionary()
@@ -132,7 +132,7 @@ class Engine:
         if workloads.is_reviewed or not workloads.has_overlapped:
             return
         workloads.is_reviewed = True
-        if len({stage.worker for stage in plan.stages}) == 1:
+        if plan.streamed or len({stage.worker for stage in plan.stages}) == 1:
             return
         found = balance.review(self.model, plan, workloads.work)
         better = found.better if may_recut and self._is_undisturbed() else None

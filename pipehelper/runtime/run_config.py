@@ -24,6 +24,7 @@ from pipehelper.runtime.layers.rng import ChunkRNG, RNGPolicy
 from pipehelper.runtime.memory.clones import InputClones
 from pipehelper.runtime.memory.gradients import Gradients
 from pipehelper.runtime.observations import Observations
+from pipehelper.runtime.offload.streamer import Streamer, StreamWeights
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.losses import WatchLosses
 from pipehelper.runtime.probe.recorder import ProbeRecorder
@@ -56,6 +57,7 @@ class RunConfig:
         traces_code: Whether the probe should find out which functions run.
         retains_graph: Whether another backward pass may follow this one.
         meter: What counts the probe's work, if that is wanted.
+        streamer: The step's, if the model streams its weights.
     """
 
     step: StepConfig
@@ -75,6 +77,7 @@ class RunConfig:
     traces_code: bool
     retains_graph: bool
     meter: WorkMeter | None
+    streamer: Streamer | None
 
     @property
     def is_probe(self) -> bool:
@@ -112,9 +115,12 @@ class RunConfig:
         if self.watches_functions:
             hooks.append(WatchLosses(counts=self.is_probe or facts.probe.loss.targets_computed))
         hooks.append(OwnCheckpoints(self.skipped))
+        stream = None if self.streamer is None else StreamWeights(self.streamer, is_direct=False)
         if self.plan.recomputed:
-            hooks.append(Recompute(self.clones, self.skipped))
+            hooks.append(Recompute(self.clones, self.skipped, None if stream is None else stream.park))
         hooks.append(ChunkRNG(self.seed, chunk, self.rng, seen))
+        if stream is not None:
+            hooks.append(stream)
         if self.watches_functions:
             hooks.append(
                 DeviceModeInLayers(facts.self_contained, facts.needs_device_mode, self.watches_everything)

@@ -125,7 +125,8 @@ class Step:
         is_wanted = engine.scheduler.wants_timings(self._kind, trains=has_loss and fuses and not slices)
         self._is_timed = is_wanted or _torch.is_profiling()
         self._timings: list[TurnTiming] = []
-        self._clones = InputClones()
+        self._streamer = instrumentation.streamer(engine.model, self._config.parameters)
+        self._clones = InputClones(parks=instrumentation.streams)
         self._experts: list[ReplayState] = []
         self._probe: Chunk | None = None
         # It is settled once, since a replay in a later backward pass must find the same kernels.
@@ -190,7 +191,11 @@ class Step:
             if backward:
                 self.gradients.adopt((w, home) for w, home in self._fused.items() if home is not None)
             homes = engine.installation.homes(only_shared=not self.facts.reentrant) if backward else {}
-            with accumulated_by_worker(homes), self.learner.watching() if forward else nullcontext():
+            with (
+                nullcontext() if self._streamer is None else self._streamer.running(),
+                accumulated_by_worker(homes),
+                self.learner.watching() if forward else nullcontext(),
+            ):
                 self._execute(run, jobs | last_jobs, over)
         except Exception:
             self.learner.after_failure()
@@ -232,6 +237,8 @@ class Step:
             chunk.close()
         self.chunks, self._experts = [], []
         self.learner.close()
+        if self._streamer is not None:
+            self._streamer.close()
         self._config.parameters.clear()
 
     @contextmanager
@@ -313,6 +320,7 @@ class Step:
             traces_code=self.learner.traces_code,
             retains_graph=retain_graph,
             meter=meter,
+            streamer=self._streamer,
         )
 
     def _skipped(self) -> frozenset[int]:

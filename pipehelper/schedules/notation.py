@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pipehelper.schedules.schedule import B, F, I, W
+from pipehelper.schedules.schedule import B, F, I, Kind, W
 from pipehelper.schedules.spans import Drawable, Span
 
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
-WORDS = {F: "forward", B: "backward", I: "input gradient", W: "weight gradient"}
+WORDS = {F: "forward", B: "backward", I: "input gradient", W: "weight gradient", Kind.UPLOAD: "upload"}
 
 # A strong and a pale shade of each kind. Blue, orange and green of different lightness stay apart for most
 # colour-blind readers; B and I share a hue because they share a role.
@@ -18,6 +18,7 @@ COLOURS = {
     B: ("#cf5a24", "#f5bc9c"),
     I: ("#c97a0a", "#f7d49a"),
     W: ("#23866f", "#a3dac9"),
+    Kind.UPLOAD: ("#6b7280", "#cbd0d8"),
 }
 INKS = ("#ffffff", "#1f2937")  # to write on the strong and on the pale shade
 

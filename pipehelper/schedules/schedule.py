@@ -16,12 +16,16 @@ MAX_VISITS = 2**20  # stages times chunks
 
 
 class Kind(StrEnum):
-    """What a turn computes. A backward is either one `BACKWARD`, or an `INPUT` and a later `WEIGHT`."""
+    """What a turn computes. A backward is either one `BACKWARD`, or an `INPUT` and a later `WEIGHT`.
+
+    An `UPLOAD` of streamed weights is in no schedule, but a profile shows it.
+    """
 
     FORWARD = "F"
     BACKWARD = "B"
     INPUT = "I"
     WEIGHT = "W"
+    UPLOAD = "U"
 
 
 F, B, I, W = Kind.FORWARD, Kind.BACKWARD, Kind.INPUT, Kind.WEIGHT  # noqa: E741

@@ -11,7 +11,7 @@ from pathlib import Path
 from pipehelper._files import write_text
 from pipehelper.schedules import chart, picture, trace
 from pipehelper.schedules.notation import SECONDS, duration
-from pipehelper.schedules.schedule import MAX_STAGES, F, Turn, check_count
+from pipehelper.schedules.schedule import MAX_STAGES, F, Kind, Turn, check_count
 from pipehelper.schedules.spans import Span
 
 
@@ -139,7 +139,7 @@ def peak(turns: Sequence[Turn], shares: Sequence[float] | None = None) -> float:
             if kind == F:
                 alive.remove((stage, chunk))
                 held -= even if shares is None else shares[stage]
-        elif kind != F:
+        elif kind not in (F, Kind.UPLOAD):
             alive.add((stage, chunk))
             held += even if shares is None else shares[stage]
             most = max(most, held)

@@ -103,7 +103,7 @@ def _judge(run, retries):
         if report.verdict is not Verdict.WRONG:
             break
         try:
-            if (again := retry()).verdict is not Verdict.WRONG:
+            if (again := retry()).verdict not in (Verdict.WRONG, Verdict.LEFT_OUT):
                 report = dataclasses.replace(again, detail=f"{how}; at first, {report.detail}")
         except Exception as error:  # an error here must not hide that the result was wrong
             report.detail += f"; {how}, {_describe(error)}"

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from pipehelper import Pipeline
+from pipehelper.batch import tensors
 from tests.integrations import tiny
 from tests.slices.tools import assert_slices_exactly, chunks_run, rows
 from tests.support import LanguageModel, language_loss, tokens
@@ -102,6 +103,15 @@ def test_a_cache_that_holds_tokens():
     with pytest.warns(UserWarning, match="holds tokens already"):
         found = pipe.generate(ids, attention_mask=mask, **with_cache(cache), max_new_tokens=3)
     assert torch.equal(found, expected)
+
+
+def test_the_check_leaves_the_cache_of_a_recurrent_model_alone():
+    model = tiny.llama(hf.Lfm2ForCausalLM, layer_types=["conv", "full_attention"] * 2).eval()
+    ids, options = rows()["input_ids"], {"max_new_tokens": 2, "return_dict_in_generate": True}
+    expected = model.generate(ids, **options)
+    with pytest.warns(UserWarning, match="recurrent"):
+        found = Pipeline(model, CPUS, slices=4).generate(ids, **options)
+    torch.testing.assert_close(tensors(found, caches=True), tensors(expected, caches=True))
 
 
 def test_a_compute_loss_on_several_chunks():

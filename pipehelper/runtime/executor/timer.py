@@ -44,12 +44,10 @@ class TurnTimer:
 
     def start(self, turn: Turn, worker: int) -> TurnTiming:
         unlabel = self._label(turn, worker) if _torch.is_profiling() else None
-        start = mark(self._devices[worker])
-        return TurnTiming(turn, worker, time.perf_counter(), 0.0, -time.thread_time(), start, None, unlabel)
+        return start_timing(turn, worker, self._devices[worker], unlabel)
 
     def stop(self, timing: TurnTiming) -> None:
-        timing.end, timing.host_end = mark(self._devices[timing.worker]), time.perf_counter()
-        timing.host_busy += time.thread_time()
+        stop_timing(timing, self._devices[timing.worker])
         if timing.unlabel is not None:
             timing.unlabel()
             timing.unlabel = None
@@ -71,6 +69,19 @@ class TurnTimer:
         # By default the profiler hears only the thread that started it, which is idle during a step.
         self._call_on_caller(begin)
         return lambda: self._call_on_caller(end)
+
+
+def start_timing(
+    turn: Turn, worker: int, device: torch.device, unlabel: Callable[[], None] | None = None
+) -> TurnTiming:
+    start = mark(device)
+    return TurnTiming(turn, worker, time.perf_counter(), 0.0, -time.thread_time(), start, None, unlabel)
+
+
+def stop_timing(timing: TurnTiming, device: torch.device) -> TurnTiming:
+    timing.end, timing.host_end = mark(device), time.perf_counter()
+    timing.host_busy += time.thread_time()
+    return timing
 
 
 def mark(device: torch.device) -> torch.Event | None:

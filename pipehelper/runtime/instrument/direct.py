@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ from pipehelper.runtime.memory.arguments import PendingArgs
 from pipehelper.runtime.memory.clones import InputClones
 from pipehelper.runtime.memory.parameters import ParameterStore
 from pipehelper.runtime.observations import Observations
+from pipehelper.runtime.offload.streamer import StreamWeights
 from pipehelper.runtime.probe.cache import Known
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.reach import self_contained
@@ -101,15 +103,20 @@ def run_directly(
     `seeded` is for checkpoints, which by themselves restore only the generators of their arguments' devices.
     `chunk` then says whose numbers to draw.
     """
-    recompute = instead_of_recompute
-    if recompute is None and instrumentation.recomputes:
-        recompute = Recompute(InputClones())
     device = device or instrumentation.stage_devices[0]
 
     def run() -> T:
         current = torch.accelerator.current_device_index() if instrumentation.moves and not host else None
         with generators.released(), torch.accelerator.device_index(current):
-            return _run(instrumentation, module, function, device, chunk if seeded else None, recompute, host)
+            return _run(
+                instrumentation,
+                module,
+                function,
+                device,
+                chunk if seeded else None,
+                instead_of_recompute,
+                host,
+            )
 
     return restoring_thread_state(run, instrumentation.stage_devices)
 
@@ -120,7 +127,7 @@ def _run(
     function: Callable[[ChunkContext], T],
     device: torch.device,
     chunk: int | None,
-    recompute: LayerHook | None,
+    instead_of_recompute: LayerHook | None,
     host: Host | None,
 ) -> T:
     links, moves, cache = instrumentation.links, instrumentation.moves, instrumentation.direct_facts
@@ -132,17 +139,27 @@ def _run(
     facts = cache.corrected(ModelFacts() if known is None else known.facts)
 
     hooks: list[LayerHook] = [OwnCheckpoints(always_seeds=instrumentation.draws_directly)]
-    if recompute is not None:
-        hooks.append(recompute)
+    streamer = instrumentation.streamer(module, config.parameters)
+    stream = None if streamer is None else StreamWeights(streamer, is_direct=True)
+    if instead_of_recompute is not None:
+        hooks.append(instead_of_recompute)
+    if stream or (instrumentation.recomputes and instead_of_recompute is None):
+        hooks.append(Recompute(InputClones(parks=bool(stream)), park=None if stream is None else stream.park))
     if chunk is not None:
         policy = RNGPolicy(instrumentation.generators, watches_all=True)
         hooks.append(ChunkRNG(generators.peek_seed(), chunk, policy, seen))
+    if stream is not None:
+        hooks.append(stream)
     if moves:
         hooks.append(DeviceModeInLayers(facts.self_contained, facts.needs_device_mode))
     context = ChunkContext(config, seen, device, host=host)
     context.set_hooks(hooks)
     try:
-        with context.entered(forward=not _torch.in_backward()), auto_device(moves):
+        with (
+            nullcontext() if streamer is None else streamer.running(),
+            context.entered(forward=not _torch.in_backward()),
+            auto_device(moves),
+        ):
             result = function(context)
     finally:
         config.parameters.clear()

@@ -105,8 +105,9 @@ class Installation:
         owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         self._fusing = []
         for worker, module in _modules(model, plan):
-            if module in self._fused:
-                is_tied = owners[_torch.own_parameters(module).get("weight")] > 1  # type: ignore[index]
+            weight = _torch.own_parameters(module).get("weight") if module in self._fused else None
+            if module in self._fused and not (plan.streamed and weight is not None and weight.is_cpu):
+                is_tied = owners[weight] > 1  # type: ignore[index]
                 self._fusing.append((weakref.ref(module), None if is_tied else worker))
 
     def _replace_forwards(self, model: nn.Module, plan: Plan) -> None:
@@ -148,7 +149,11 @@ def _layers(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Layer]]:
     for module, (name, device, stages) in places.items():
         distinct = tuple(stages[:1] if len(set(stages)) == 1 else stages)
         uncast = any(map(_has_uncast_weights, module.modules()))
-        yield module, Layer(name, device, distinct, opens.get(name), name in plan.recomputed, uncast)
+        recomputed = name in plan.recomputed
+        streamed_by = (
+            plan.stages[distinct[0]].worker if plan.streamed and recomputed and len(distinct) == 1 else None
+        )
+        yield module, Layer(name, device, distinct, opens.get(name), recomputed, uncast, streamed_by)
 
 
 def _modules(model: nn.Module, plan: Plan) -> Iterator[tuple[int, nn.Module]]:

@@ -15,7 +15,11 @@ from pipehelper.runtime.config import Layer
 from pipehelper.runtime.layers.device_mode import gather_for_functions
 from pipehelper.runtime.layers.generators import generators_of
 from pipehelper.runtime.memory.links import Links
+from pipehelper.runtime.memory.parameters import ParameterStore
+from pipehelper.runtime.offload.scaler import make_scalers_wait_for_the_host
+from pipehelper.runtime.offload.streamer import Streamer
 from pipehelper.runtime.probe.cache import FactsCache
+from pipehelper.runtime.timing.scheduler import Scheduler
 
 
 class Router(Protocol):
@@ -56,6 +60,8 @@ class Instrumentation(Stored):
         direct_facts: What those calls have learnt.
         draws_directly: Whether any of them has drawn random numbers.
         router: That of a parallelized model.
+        streams: Whether some layers keep their weights on the host.
+        scheduler: That of the latest pipeline, whose profiles also show the uploads of direct calls.
     """
 
     def __init__(self, links: Links, stage_devices: Sequence[torch.device], recomputes: bool) -> None:
@@ -71,6 +77,8 @@ class Instrumentation(Stored):
         self.direct_facts = FactsCache()
         self.draws_directly = False
         self.router: Router | None = None
+        self.streams = False
+        self.scheduler: Scheduler | None = None
         self._weights_on: dict[weakref.ref[nn.Module], torch.device] = {}
         self._one_on_each_device: dict[torch.device, weakref.ref[nn.Module]] = {}
 
@@ -78,6 +86,9 @@ class Instrumentation(Stored):
         self, module: nn.Module, layer: Layer | None = None, weights_on: torch.device | None = None
     ) -> None:
         self.modules[weakref.ref(module)] = layer
+        if layer is not None and layer.streamed_by is not None:
+            self.streams = True
+            make_scalers_wait_for_the_host()
         if layer is not None and weights_on is not None:
             self._weights_on[weakref.ref(module)] = weights_on
             self._one_on_each_device[weights_on] = weakref.ref(module)
@@ -95,6 +106,16 @@ class Instrumentation(Stored):
             for reference, layer in self.modules.items()
             if layer is not None and (module := reference()) is not None
         ]
+
+    def streamer(self, module: nn.Module, parameters: ParameterStore) -> Streamer | None:
+        """For one call of `module`, if the model streams."""
+        if not self.streams:
+            return None
+        inside, record = (
+            set(module.modules()),
+            None if self.scheduler is None else self.scheduler.upload_recorder(),
+        )
+        return Streamer((pair for pair in self.layers() if pair[0] in inside), self.links, parameters, record)
 
     def is_in_place(self) -> bool:
         """False once `model.to(...)` or a `map_location` has undone the placement."""

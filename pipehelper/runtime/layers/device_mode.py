@@ -139,9 +139,16 @@ def gather_for_functions() -> None:
 
 
 def _apply_function(cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    context = thread.context
-    if context is None or not context.config.moves or not _is_on() or _is_exempt(cls, args):
+    if (context := thread.context) is None or not context.config.moves:
         return apply(*args, **kwargs)
+    gathers = _is_on() and not _is_exempt(cls, args)
+    output = _apply_gathered(context, apply, args, kwargs) if gathers else apply(*args, **kwargs)
+    for after_autograd_function in context.hooks.after_autograd_function:
+        after_autograd_function(output)
+    return output
+
+
+def _apply_gathered(context: ChunkContext, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with auto_device(False):
         operands = [x for x in operands_of(args, kwargs) if not _stays(x, "")]
         device = _device_for_function(context, operands)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,18 +14,23 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pipehelper import _torch
+from pipehelper.batch import tensors
+from pipehelper.runtime.config import Layer
 from pipehelper.runtime.context import LayerCall, LayerHook, Proceed
 from pipehelper.runtime.layers.device_mode import auto_device
 from pipehelper.runtime.layers.replay_state import ReplayState
 from pipehelper.runtime.layers.surroundings import Surroundings
 from pipehelper.runtime.memory.clones import InputClones, for_replay
 
+Park = Callable[[Layer, Sequence[Tensor]], Callable[[], None]]
+"""Takes the copies of a layer's inputs off its device, and returns what brings them back."""
+
 
 class Recompute(LayerHook):
     """`skipped` is for `ReplayState`."""
 
-    def __init__(self, clones: InputClones, skipped: Container[int] = ()) -> None:
-        self._clones, self._skipped = clones, skipped
+    def __init__(self, clones: InputClones, skipped: Container[int] = (), park: Park | None = None) -> None:
+        self._clones, self._skipped, self._park = clones, skipped, park
         self._in_step: WeakSet[_Recomputation] = WeakSet()
 
     def __del__(self) -> None:
@@ -38,7 +43,8 @@ class Recompute(LayerHook):
             return proceed(call)
         state = ReplayState(call.module, self._skipped)
         arguments, given = self._clones.keep((call.args, call.kwargs))
-        recomputation = _Recomputation(proceed, call, state, arguments)
+        unpark = self._park and self._park(call.layer, tensors(arguments))
+        recomputation = _Recomputation(proceed, call, state, arguments, unpark)
         if call.context.config.takes_turns:  # a direct call's backward pass comes after its end
             self._in_step.add(recomputation)
         versions = list(map(_torch.version, given))
@@ -52,8 +58,15 @@ class Recompute(LayerHook):
 class _Recomputation:
     """One call of a recomputed layer. The autograd graph keeps it alive for as long as it may be replayed."""
 
-    def __init__(self, proceed: Proceed, call: LayerCall, state: ReplayState, arguments: Any) -> None:
-        self._proceed, self._state, self._arguments = proceed, state, arguments
+    def __init__(
+        self,
+        proceed: Proceed,
+        call: LayerCall,
+        state: ReplayState,
+        arguments: Any,
+        unpark: Callable[[], None] | None,
+    ) -> None:
+        self._proceed, self._state, self._arguments, self._unpark = proceed, state, arguments, unpark
         self._first: LayerCall | None = call
         self._replay = replace(call, args=(), kwargs={}, is_replay=True)
         self._surroundings = Surroundings()
@@ -82,6 +95,8 @@ class _Recomputation:
             self._first = None
             with nullcontext() if self._in_models_checkpoint else call.context.not_in_checkpoint():
                 return self._proceed(call)
+        if self._unpark is not None:
+            self._unpark()
         # Autograd may ask for this on any thread, so the replay gets a context of its own.
         call = self._replay
         context = call.context.for_replay(call.device)

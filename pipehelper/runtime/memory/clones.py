@@ -21,9 +21,13 @@ _STRIDES = "_pipehelper_strides"  # on the compact clone of a view with gaps: th
 
 
 class InputClones:
-    """Those of one step. A tensor that many layers or chunks take, such as a mask, is copied once."""
+    """Those of one step. A tensor that many layers or chunks take, such as a mask, is copied once.
 
-    def __init__(self) -> None:
+    With `parks`, one that needs a gradient is copied for each layer, since it leaves the device with that.
+    """
+
+    def __init__(self, parks: bool = False) -> None:
+        self._parks = parks
         # The references are weak, so that the backward pass can free clones as it goes.
         self._made: dict[tuple[Any, ...], list[weakref.ref[Tensor]]] = {}
         self._lock = threading.Lock()
@@ -48,7 +52,8 @@ class InputClones:
         with self._lock:
             references = self._made.get(key, ())
         alive = [tensor for reference in references if (tensor := reference()) is not None]
-        if len(alive) == 2 * len(group):  # the originals are alive too, so their ids have not been reused
+        may_share = not (self._parks and any(tensor.requires_grad for tensor in group))
+        if may_share and len(alive) == 2 * len(group):  # the originals are alive, so their ids are not reused
             return alive[len(group) :]
         if is_compact := len(group) == 1 and has_gaps(group[0]):
             clones = [group[0].clone()]

@@ -112,6 +112,7 @@ class Links(Stored):
 
     def __init__(self) -> None:
         self._links: dict[tuple[torch.device, torch.device], Link] = {}
+        self._host_streams: dict[torch.device, tuple[torch.Stream, torch.Stream]] = {}
         self._lock = threading.Lock()
 
     def _fields(self) -> dict[str, Any]:
@@ -125,6 +126,13 @@ class Links(Stored):
             if (link := self._links.get((source, target))) is None:
                 link = self._links[source, target] = _open(source, target)
             return link
+
+    def host_streams(self, device: torch.device) -> tuple[torch.Stream, torch.Stream]:
+        """One for uploads of streamed weights, and one for downloads. No activation queues behind those."""
+        with self._lock:
+            if device not in self._host_streams:
+                self._host_streams[device] = torch.Stream(device), torch.Stream(device)
+            return self._host_streams[device]
 
     def send(
         self, tensors: Sequence[Tensor], target: torch.device, ready: torch.Event | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -89,6 +89,11 @@ class ParameterStore:
         with self._lock:
             self._ready = {}
         self._links.fence()
+
+    def forget(self, parameters: Container[Tensor]) -> None:
+        """Free the copies of these."""
+        with self._lock:
+            self._values = {key: value for key, value in self._values.items() if key[0] not in parameters}
 
     def clear(self) -> None:
         with self._lock:

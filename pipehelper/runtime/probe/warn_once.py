@@ -10,6 +10,7 @@ from torch import nn
 from pipehelper import _torch
 from pipehelper._warn import warn
 from pipehelper.placement import Plan
+from pipehelper.placement.discover.layers import within
 from pipehelper.runtime.layers.batch_norm import mixes_rows
 from pipehelper.runtime.probe.recorder import ProbeReport
 
@@ -83,7 +84,8 @@ class WarnOnce:
 
     def misplaced_weights(self, model: nn.Module, plan: Plan) -> None:
         devices = {stage.device for stage in plan.stages}
-        if name := next((name for name, p in model.named_parameters() if p.device not in devices), None):
+        strays = (name for name, p in model.named_parameters() if p.device not in devices)
+        if name := next((name for name in strays if not any(within(name, x) for x in plan.streamed)), None):
             self.once(
                 "misplaced",
                 f"{name} is on a device that has no stage, so it is copied at every step. It was probably "

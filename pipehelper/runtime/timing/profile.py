@@ -15,6 +15,7 @@ from pipehelper.schedules import Span, Timeline
 _HOST_BOUND = 0.8  # the share of the time that the interpreter may be busy before devices starve
 _WORTH_IT = 1.1  # devices busy at once, below which one would do
 _BUSY_ENOUGH = 0.8
+_LINK_BOUND = 0.7  # a forward pass is bound by the link long before the slower backward pass is
 
 
 class Profile:
@@ -26,6 +27,7 @@ class Profile:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
         self._timings: list[TurnTiming] = []
+        self._uploads: list[TurnTiming] = []
         self._origins: dict[torch.device, tuple[torch.Event, float]] = {}
         self._is_open = True
         for device in set(devices):
@@ -35,29 +37,36 @@ class Profile:
 
     @cached_property
     def timeline(self) -> Timeline:
-        """Every turn, in seconds. Accelerators are timed by their own events."""
+        """Every turn, in seconds. Accelerators are timed by their own events.
+
+        If weights were streamed, the workers' rows are followed by one for the uploads of each.
+        """
         if self._is_open:
             raise RuntimeError("The profile is still recording. Read it after the `with` block.")
         labels = [
             f"{device} #{i}" if self._devices.count(device) > 1 else device
             for i, device in enumerate(self._devices)
         ]
-        return Timeline(map(self._span, self._timings), labels, "s")
+        spans = list(map(self._span, self._timings))
+        spans += [self._span(each)._replace(device=len(labels) + each.worker) for each in self._uploads]
+        return Timeline(spans, labels + [f"to {label}" for label in labels if self._uploads], "s")
 
     @property
     def busy(self) -> tuple[float, ...]:
         """For each worker, the share of the time from the first turn to the last in which it ran one."""
-        return self.timeline.busy
+        return self.timeline.busy[: len(self._devices)]
 
     @property
     def idle(self) -> tuple[float, ...]:
         """For each worker, the rest of that time."""
-        return self.timeline.idle
+        return self.timeline.idle[: len(self._devices)]
 
     @property
     def advice(self) -> tuple[str, ...]:
         """What limits these steps, where the record shows it."""
         timeline, notes = self.timeline, []
+        if self._uploads:
+            return self._advice_on_links()
         if len(self._devices) < 2 or not timeline.makespan:
             return ()
         if not any(timing.turn.chunk for timing in self._timings):
@@ -99,6 +108,18 @@ class Profile:
 
     def _add(self, timings: Sequence[TurnTiming]) -> None:
         self._timings += timings
+
+    def _add_upload(self, timing: TurnTiming) -> None:
+        self._uploads.append(timing)
+
+    def _advice_on_links(self) -> tuple[str, ...]:
+        """A turn includes the wait for its weights, so turns do not show whether a device was busy."""
+        if (share := max(self.timeline.busy[len(self._devices) :])) < _LINK_BOUND:
+            return ()
+        return (
+            f"The link is the limit: it was uploading weights for {share:.0%} of the time. One upload serves "
+            "all the tokens of a step, so use a larger batch, more accumulation steps, or quantised weights.",
+        )
 
     def _close(self) -> None:
         self._is_open = False

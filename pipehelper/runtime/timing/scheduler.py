@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from pipehelper.runtime.executor.timer import TurnTiming
 from pipehelper.runtime.timing.profile import Profile
 from pipehelper.runtime.timing.tuner import Tuner
 from pipehelper.schedules import patterns
-from pipehelper.schedules.schedule import B, F, Schedule
+from pipehelper.schedules.schedule import B, F, Schedule, Turn
 from pipehelper.schedules.traits import traits
 
 _MOST_TUNERS = 16
@@ -74,6 +74,15 @@ class Scheduler:
         if kind in self._tuners and self._tuners[kind].is_measuring:
             self._tuners[kind].learn(timings)
 
+    def upload_recorder(self) -> Callable[[TurnTiming], None] | None:
+        """What takes the timings of uploads, while there is a profile."""
+
+        def record(timing: TurnTiming) -> None:
+            for profile in self._profiles:
+                profile._add_upload(timing)
+
+        return record if self._profiles else None
+
     @contextmanager
     def recording(self) -> Iterator[Profile]:
         profile = Profile(self._plan.devices)
@@ -85,3 +94,34 @@ class Scheduler:
             with self._profiles_lock:
                 self._profiles = tuple(other for other in self._profiles if other is not profile)
             profile._close()
+
+
+class BreadthFirstScheduler(Scheduler):
+    """For streamed weights: all chunks pass a stage before any goes on, so one upload serves them all."""
+
+    def one_way(self, placement: tuple[int, ...], chunks: int, forward: bool) -> Schedule:
+        turns = patterns.breadth_first(len(placement), chunks, F if forward else B)
+        return patterns.distribute(placement, chunks, turns)
+
+    def training(self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]) -> Schedule:
+        """Each chunk turns back at once in the last stage, which therefore holds the logits of only one."""
+        last, chunks = len(placement) - 1, len(batches)
+        turns = [
+            *patterns.breadth_first(last, chunks, F),
+            *(Turn(last, each, chunk) for chunk in range(chunks) for each in (F, B)),
+            *patterns.breadth_first(last, chunks, B),
+        ]
+        return patterns.distribute(placement, chunks, turns)
+
+    def sliced(self, placement: tuple[int, ...], sequences: Sequence[int]) -> Schedule:
+        turns = (
+            turn for each in (F, B) for turn in patterns.breadth_first(len(placement), sum(sequences), each)
+        )
+        return patterns.distribute(placement, sum(sequences), turns)
+
+    def wants_timings(self, kind: Hashable, trains: bool) -> bool:
+        return bool(self._profiles)
+
+
+def scheduler_for(plan: Plan) -> Scheduler:
+    return (BreadthFirstScheduler if plan.streamed else Scheduler)(plan)
