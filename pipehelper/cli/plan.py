@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import re
 import sys
 import textwrap
@@ -17,8 +18,11 @@ from torch.overrides import TorchFunctionMode
 
 from pipehelper import schedules
 from pipehelper.cli.arguments import count_up_to, each, positive
+from pipehelper.cli.link_rate import measure_link
 from pipehelper.integrations._extras import require
 from pipehelper.placement import Plan, make_plan
+from pipehelper.placement.devices import accelerators
+from pipehelper.placement.link import COMPUTE_RATE, LINK_RATE
 from pipehelper.placement.memory import OPTIMIZERS
 from pipehelper.placement.quantised import is_quantised, nbytes
 from pipehelper.placement.sizes import parse_size
@@ -53,6 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--optimizer", choices=tuple(OPTIMIZERS), help="none is inference (default: adam, else none)")
     add("--recompute", action="store_true", help="run every layer again in the backward pass")
+    add("--slices", type=count_up_to(4096), metavar="N", help="pieces of a row (default: as a step would)")
+    add("--offload", action="store_true", help="stream the layers that do not fit from the host")
+    add("--host-memory", type=_one_size, metavar="SIZE", help="for --offload (default: no limit)")
+    add("--link", type=positive, metavar="GB/S", help="from the host (default: this machine's, or 25)")
     add("--lora", type=count_up_to(4096), metavar="RANK", help="train only adapters, on all linear layers")
     add("--device-map", action="store_true", help="print only a device_map for from_pretrained, as JSON")
     add("--trust-remote-code", action="store_true", help="run the model's own code from its repository")
@@ -64,6 +72,7 @@ def run(args: argparse.Namespace) -> int:
     in_flight = args.in_flight[0] if args.in_flight and len(args.in_flight) == 1 else args.in_flight
     listed = args.speeds or (memory if isinstance(memory, list) else ())
     count = args.devices or len(listed) or torch.accelerator.device_count() or 2
+    _check_offload(args)
     model = _build(args)
     rows = args.batch or args.chunks or 4 * count
     example, shape = _example(model, rows, args.length)
@@ -85,6 +94,9 @@ def run(args: argparse.Namespace) -> int:
                     optimizer=optimizer,
                     example=example if optimizer != "none" else _without_loss(model, example),
                     in_flight=in_flight,
+                    slices=args.slices,
+                    offload=args.offload,
+                    other_host=args.host_memory or math.inf,
                 )
         except DoesNotFit as error:
             plan, fits = error.plan, False
@@ -93,14 +105,29 @@ def run(args: argparse.Namespace) -> int:
             fits = True
             use = "inference" if optimizer == "none" else f"training with {optimizer}"
             verdict = f"It fits for {use}." if memory else "Give --memory to learn whether it fits."
-            report.append(_paragraph(f"{verdict} {_speed(plan, rows, args.tflops)}"))
+            speed = "" if plan.streamed else _speed(plan, rows, args.tflops)  # such a plan prints its own
+            report.append(_paragraph(f"{verdict} {speed}"))
             break
-    plan = _numbered(plan)
+    plan = _with_rates(_numbered(plan), args) if plan.streamed else _numbered(plan)
     if args.device_map and not fits:
         print(report[-1], file=sys.stderr)
         return 1
     print(json.dumps(plan.device_map, indent=2) if args.device_map else "\n\n".join([*report, str(plan)]))
     return 0 if fits else 1
+
+
+def _check_offload(args: argparse.Namespace) -> None:
+    if args.offload and not args.memory:
+        raise ValueError("--offload needs the size of a device, as in --memory 24GiB")
+    if not args.offload and (args.link or args.host_memory):
+        raise ValueError("--link and --host-memory are about streamed layers; give --offload as well")
+
+
+def _with_rates(plan: Plan, args: argparse.Namespace) -> Plan:
+    link = args.link and args.link * 1e9
+    if not link and (present := accelerators()):
+        link = measure_link(present[0])
+    return replace(plan, _rates=(link or LINK_RATE, args.tflops * 1e12 if args.tflops else COMPUTE_RATE))
 
 
 def _build(args: argparse.Namespace) -> Any:
@@ -213,6 +240,13 @@ def _as_flags(message: str) -> str:
 
 def _paragraph(text: str) -> str:
     return textwrap.fill(text, 100, break_on_hyphens=False)
+
+
+def _one_size(text: str) -> int:
+    first, *rest = each(_size)(text)
+    if rest:
+        raise argparse.ArgumentTypeError("takes one size, as in 128GiB")
+    return first
 
 
 def _size(text: str) -> int:

@@ -69,7 +69,7 @@ def load(
         skipped = [*(skipped_modules(quantisation) or ()), *(model_class._keep_in_fp32_modules or ())]
         predict_sizes(empty, quantisation, lambda name: not any(f".{key}." in f".{name}." for key in skipped))
     read = partial(model_class.from_pretrained, name_or_path, **options)
-    pipeline = load_by_plan(empty, read, workers, own, bool(quantisation))
+    pipeline = load_by_plan(empty, read, workers, own, quantisation)
     route_calls(pipeline)
     return pipeline
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,12 +11,16 @@ from itertools import groupby
 import torch
 
 from pipehelper._pickling import Stored
+from pipehelper.placement.link import COMPUTE_RATE, LINK_RATE, StreamedStep, Visit
 from pipehelper.placement.memory import Footprint
 from pipehelper.placement.sizes import format_size
 from pipehelper.schedules import Costs
+from pipehelper.schedules.costs import StageCosts
 
 HEADROOM = 0.25
 """The share of each device that `offload=True` leaves for activations, where no example tells their size."""
+
+_CHUNKS_PER_DEVICE = 4  # for a simulation, where the number is open
 
 _GUESSED = "Work is a guess from the weights, which is wrong where layers see different numbers of tokens.\n"
 _COUNTED = "Work was counted on the first batch.\n"
@@ -96,6 +101,7 @@ class Plan(Stored):
     _mapped: int = 0  # the bytes of streamed weights that stay memory-mapped, for want of host memory
     _transfers: tuple[tuple[int, int, int], ...] = ()  # each stage's streamed weights, gradients and inputs
     _tokens: float = 0  # in the example, if anything is streamed
+    _rates: tuple[float, float] = (LINK_RATE, COMPUTE_RATE)  # for the speed that a streaming plan prints
 
     @property
     def balance(self) -> tuple[int, ...]:
@@ -116,15 +122,19 @@ class Plan(Stored):
         return {name: home.index if home.type == "cuda" else str(home) for name, home in homes.items()}
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._headline(), self._stage_table(), self._memory_table(), *self._caveats()])
+        places = self._ring_table() if self.streamed else self._stage_table()
+        notes = [self._streaming_notes()] if self.streamed else []
+        return "\n\n".join([self._headline(), places, self._memory_table(), *notes, *self._caveats()])
 
     def _headline(self) -> str:
         used = len({stage.worker for stage in self.stages})
         facts = [
             f"{counted(sum(self.balance), 'layer')} in {counted(len(self.stages), 'stage')} "
             f"on {counted(used, 'device')}",
-            f"schedule {self.schedule}",
+            "breadth first" if self.streamed else f"schedule {self.schedule}",
             counted(self.chunks, "chunk") if self.chunks else "",
+            counted(self.slices, "slice") if self.slices else "",
+            f"{len(self.streamed)} streamed" if self.streamed else "",
             f"{len(self.recomputed)} recomputed" if self.recomputed else "",
             "as accelerate placed them" if self.dispatched else "",
         ]
@@ -144,9 +154,36 @@ class Plan(Stored):
         ]
         return _table(("stage", "device", "work", "layers", "with"), "><><<", rows)
 
+    def _ring_table(self) -> str:
+        """A row for each device, since a ring has nearly as many stages as layers."""
+        loads, rows = loads_of(self), []
+        for worker, device in enumerate(self.devices):
+            stages = [stage for stage in self.stages if stage.worker == worker]
+            layers = [name for stage in stages for name in stage.layers]
+            resident = [name for name in layers if name not in self.streamed]
+            counts = map(str, (len(stages), len(layers) - len(resident), len(resident)))
+            others = _abridged(name for stage in stages for name in stage.others)
+            rows.append((str(device), f"{loads[worker] / (sum(loads) or 1):.0%}", *counts, others))
+        heads = ("device", "work", "stages", "streamed layers", "resident layers", "also resident")
+        return _table(heads, "<>>>><", rows)
+
+    def _streaming_notes(self) -> str:
+        notes = [streamed_step(self).describe(self._tokens)]
+        if self.host_memory.gradients:
+            notes.append("The optimizer's step on the host comes on top of that.")
+        if self._mapped:
+            notes.append(
+                f"The host has no room to pin {format_size(self._mapped)} of weights. They stay "
+                "memory-mapped from their files, and upload more slowly."
+            )
+        if not self.measured:
+            notes.append(f"Up to {HEADROOM:.0%} of each device is left for activations.")
+        return textwrap.fill(" ".join(notes), 100)
+
     def _memory_table(self) -> str:
         rows = []
-        for device, need, limit in zip(self.devices, self.memory, self.limits, strict=True):
+        host = [("host", self.host_memory, self.host_limit)] if self.streamed else []
+        for device, need, limit in (*zip(self.devices, self.memory, self.limits, strict=True), *host):
             sizes = (need.weights, need.gradients, need.optimizer, need.activations, need.peak, limit)
             rows.append((str(device), *(format_size(size) if 0 < size < math.inf else "-" for size in sizes)))
         heads = ("device", "weights", "gradients", "optimizer", "activations", "peak", "limit")
@@ -165,6 +202,24 @@ def loads_of(plan: Plan) -> list[float]:
     for stage, work in zip(plan.stages, _stage_work(plan.costs), strict=True):
         loads[stage.worker] += work
     return loads
+
+
+def streamed_step(plan: Plan) -> StreamedStep:
+    """The simulation of a plan that streams."""
+    workers = tuple(stage.worker for stage in plan.stages)
+    costs, tokens = StageCosts.of(workers, plan.costs), plan._tokens or 1
+    chunks = plan.chunks or _CHUNKS_PER_DEVICE * len(plan.devices)
+    # Guessed work is the number of weights, each of which costs a token two operations.
+    scale = chunks / tokens if plan.measured else 2
+    forward, backward = [], []
+    for stage, (weights, gradients, inputs) in enumerate(plan._transfers):
+        visit = Visit(
+            workers[stage], scale * costs.forward[stage], weights, gradients, inputs / tokens, False
+        )
+        forward.append(visit)
+        if work := costs.input[stage] + costs.weight[stage]:
+            backward.append(visit._replace(work=scale * work, is_backward=True))
+    return StreamedStep([*forward, *reversed(backward)], chunks, *plan._rates)
 
 
 def _stage_work(costs: Costs) -> list[float]:

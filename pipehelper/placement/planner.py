@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -63,7 +62,7 @@ def make_plan(
     slices: int | None = None,
     offload: bool = False,
     relay: int = 0,
-    stand_ins: bool = False,
+    other_host: float | None = None,
 ) -> Plan:
     """Choose the cut with the smallest slowest stage that fits. Neither the model nor a device is changed.
 
@@ -89,7 +88,8 @@ def make_plan(
         offload: Whether the weights of layers that do not fit may wait on the host. An entry for "cpu" in
             `memory` then limits the host.
         relay: For a replica, the bytes of gradients that one device may send for the others.
-        stand_ins: Whether CPU workers stand for the accelerators of another machine.
+        other_host: To plan for another machine, the bytes of its host. CPU workers then stand for its
+            accelerators.
 
     Raises:
         ValueError: An argument is wrong, or the model does not fit.
@@ -128,8 +128,8 @@ def make_plan(
         request = PartitionProblem(
             parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed, most_held
         )
-        streams = [not dispatched and (stand_ins or device.type != "cpu") for device in workers]
-        search = Offload(estimator, chunks is None, streams, lambda: _host(model, memory, stand_ins))
+        streams = [not dispatched and (other_host is not None or device.type != "cpu") for device in workers]
+        search = Offload(estimator, chunks is None, streams, lambda: _host(model, memory, other_host))
         request = replace(request, relay=relay)
         if offload and any(streams):
             found = search.solve(request, optimizers)
@@ -170,12 +170,12 @@ def _workers(
     return workers, False
 
 
-def _host(model: nn.Module, memory: Memory | None, is_elsewhere: bool) -> Host:
+def _host(model: nn.Module, memory: Memory | None, other_host: float | None) -> Host:
     """What the host can give the model. That includes what the model takes there already."""
     weights = [weight for weight in model.parameters() if weight.device.type == "cpu"]
     mapped = mapped_from_files(weights)
     held = [*(w for w in weights if w not in mapped), *(w.grad for w in weights if w.grad is not None)]
-    free = math.inf if is_elsewhere else available_memory() + sum(map(nbytes, held))
+    free = other_host or available_memory() + sum(map(nbytes, held))
     return Host(given_for_host(memory) or free, mapped)
 
 

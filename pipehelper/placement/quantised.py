@@ -15,6 +15,9 @@ from torch import Tensor, nn
 
 from pipehelper._torch import inner_tensors
 
+MOVABLE = ("bitsandbytes", "torchao")
+"""The methods of Hugging Face whose weights we can move."""
+
 _EXPECTED_BYTES = "_pipehelper_expected_bytes"
 
 
@@ -74,7 +77,7 @@ def is_bitsandbytes(value: object) -> bool:
 def is_immovable(module: nn.Module) -> bool:
     """Whether Hugging Face has quantised it by a method that may keep tensors where we cannot find them."""
     method = vars(module).get("quantization_method")
-    return bool(vars(module).get("is_quantized")) and method not in ("bitsandbytes", "torchao")
+    return bool(vars(module).get("is_quantized")) and method not in MOVABLE
 
 
 def _is_int8(tensor: Tensor) -> bool:

@@ -168,3 +168,21 @@ def test_an_unknown_quantisation_is_said_to_count_in_full(ask):
     assert (
         "novel weights cannot be predicted" in ask("--length", "8", "--optimizer", "none", config=config)[1]
     )
+
+
+def test_offload_says_what_streams_and_how_fast(ask):
+    config = {**LARGE, "num_hidden_layers": 8, "vocab_size": 256}
+    step = ["--devices", "1", "--memory", "6GiB", "--optimizer", "none", "--batch", "4"]
+    status, text = ask(*step, config=config)
+    assert status == 1 and "What would help: --offload, which streams" in text
+
+    status, text = ask(*step, "--offload", "--link", "10", "--tflops", "100", config=config)
+    assert status == 0 and "7 streamed" in text and "host 11.2 GiB" in text
+    seconds, share = map(float, re.search(r"4,096 tokens takes (\S+) s, which is (\d+)%", text).groups())
+    upload, compute = 11.16 * 2**30 / 10e9, 4096 * 12.75 * 2**30 / 100e12
+    assert upload < seconds < 1.1 * upload and share == pytest.approx(100 * compute / seconds, rel=0.15)
+    assert re.search(r"a step needs [\d,]+ tokens to hide the link", text)
+
+    status, text = ask(*step, "--offload", "--host-memory", "8GiB", "--link", "10", config=config)
+    assert status == 1 and "the host needs 11.2 GiB (weights 11.2 GiB) and has 8.0 GiB" in text
+    assert ask("--offload")[0] == ask("--link", "5")[0] == 2

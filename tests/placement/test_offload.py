@@ -122,7 +122,7 @@ def test_a_plan_that_streams_is_not_cut_again(accelerators):
         ({"offload": "yes"}, "offload must be True or False"),
         ({"schedule": "1f1b"}, "Leave out schedule='1f1b'"),
         ({"in_flight": 1}, "Leave out in_flight"),
-        ({"offload": False}, r"would help: .*offload=True, which streams layers from the host\."),
+        ({"offload": False}, r"would help: offload=True, which streams layers from the host;"),
         ({"offload": False, "schedule": "zb-v"}, "offload=True and the default schedule"),
         ({"memory": LAYER}, r"would be streamed: .* needs .* two stages, .* such as head \(2.0 KiB\)"),
         ({"devices": ["cpu", "cpu"]}, "Nothing can be streamed, since the memory of CPU workers"),

@@ -62,7 +62,7 @@ def load(
         predict_quantised(empty, quantisation)
         options["device_map"] = {"": "cpu"}  # for CPU workers; without a map, a quantiser would choose a GPU
     read = partial(model_class.from_pretrained, name_or_path, **options)
-    pipe = load_by_plan(empty, read, workers, own, bool(quantisation))
+    pipe = load_by_plan(empty, read, workers, own, quantisation)
     declare_device_map(pipe.model, pipe.plan)
     return pipe
 

@@ -16,6 +16,9 @@ from pipehelper.placement.solve.problem import PartitionProblem, first_that_fits
 from pipehelper.placement.solve.streaming import Ring, StreamingProblem, streamable
 from pipehelper.schedules.traits import traits
 
+# A ring takes all the room that it is given, so it must leave some for fragmentation and for workspaces.
+_MARGIN = 0.05
+
 
 def allows_streaming(schedule: str) -> bool:
     """Whether the schedule leaves the order open. Any other would upload a stage again for each chunk."""
@@ -73,23 +76,25 @@ class Offload:
         return sum(nbytes(weight) for weight in mapped if not (trains and weight.requires_grad))
 
     def _solve(self, request: PartitionProblem) -> PartitionProblem | Ring:
-        limits = request.limits
-        spare = 0 if self.estimator.measures else HEADROOM
-        aims = [limit * (1 - spare * streams) for limit, streams in zip(limits, self.streams, strict=True)]
-        aimed = replace(request, limits=aims)
+        limits, is_measured = request.limits, self.estimator.measures
+        aimed = request if is_measured else self._leaving(HEADROOM, request)
         # Streaming recomputes every layer, so it is worth seeing whether that is enough by itself.
         lean = replace(aimed, recomputed=frozenset(part.name for part in request.parts if part.is_layer))
-        for each in (aimed, lean) if self.estimator.measures else (aimed,):
+        for each in (aimed, lean) if is_measured else (aimed,):
             if (whole := self._whole(each)).fits():
                 return replace(whole, limits=limits, fixed=whole.cut)
-        for ring in self._rings(lean):
-            if ring.fits(aims):
+        for ring in self._rings(self._leaving(_MARGIN, lean) if is_measured else lean):
+            if ring.fits(ring.problem.limits):
                 break
         # Where the headroom is out of reach, whatever needs the least memory must do.
         ring, whole = replace(ring, problem=replace(ring.problem, limits=limits)), self._whole(request)
         if not ring.streamed or (whole.fits() and not self._is_leaner(ring, whole)):
             return whole
         return ring
+
+    def _leaving(self, share: float, problem: PartitionProblem) -> PartitionProblem:
+        pairs = zip(problem.limits, self.streams, strict=True)
+        return replace(problem, limits=[limit * (1 - share * streams) for limit, streams in pairs])
 
     def _is_leaner(self, ring: Ring, whole: PartitionProblem) -> bool:
         _, needs = whole.predict()

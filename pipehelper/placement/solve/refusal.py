@@ -47,7 +47,7 @@ def refusal(plan: Plan, found: PartitionProblem | Ring, search: Offload, offload
             use += f" and in_flight={counts[0] if len(set(counts)) == 1 else list(counts)}"
         if offload:
             shortage += f" Nothing can be streamed, since {_why_not_streamed(plan, search)}."
-        remedies = [*_remedies(plan, found, search.estimator), *(() if offload else _offload(found, search))]
+        remedies = [*(() if offload else _offload(found, search)), *_remedies(plan, found, search.estimator)]
     error = DoesNotFit(f"The model does not fit {use}: {shortage} What would help: {'; '.join(remedies)}.")
     error.plan = plan
     return error
