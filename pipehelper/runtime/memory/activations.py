@@ -196,6 +196,8 @@ class ActivationCache:
             table[key] = _Copies(
                 weakref.ref(original, lambda _: table.pop(key, None)), _torch.version(original)
             )
+        # Beneath a user's function mode, the device mode sees our own move, and has noted this copy already.
+        table[key].made = [each for each in table[key].made if each[0] is not copy]
         table[key].made.append((copy, _torch.writes(copy)))
         if is_plain(original):
             storage, origins = _torch.storage_id(copy), self._origins
