@@ -24,9 +24,11 @@ from pipehelper.placement import Plan, make_plan
 from pipehelper.placement.devices import accelerators
 from pipehelper.placement.link import COMPUTE_RATE, LINK_RATE
 from pipehelper.placement.memory import OPTIMIZERS
+from pipehelper.placement.plan import counted
 from pipehelper.placement.quantised import is_quantised, nbytes
 from pipehelper.placement.sizes import parse_size
 from pipehelper.placement.solve.refusal import DoesNotFit
+from pipehelper.placement.solve.slices import sliced_order
 from pipehelper.schedules.traits import traits
 
 _LENGTH = 1024
@@ -76,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     model = _build(args)
     rows = args.batch or args.chunks or 4 * count
     example, shape = _example(model, rows, args.length)
-    report = [f"{args.model}: {_weights(model)}; a step has {rows} rows{shape}."]
+    report = [f"{args.model}: {_weights(model)}; a step has {counted(rows, 'row')}{shape}."]
     can_train = args.lora or not any(map(is_quantised, model.parameters()))
     if not can_train:
         report.append("Quantised weights are frozen. Give --lora to plan for training adapters.")
@@ -87,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
                     model,
                     ["cpu"] * count,  # the devices need not be here
                     schedule=args.schedule,
-                    chunks=args.chunks or rows,
+                    chunks=args.chunks or (rows if rows > 1 else None),  # 1 would rule out slices
                     recompute=args.recompute,
                     memory=memory,
                     speeds=args.speeds,
@@ -206,8 +208,11 @@ class _FusedAttention(TorchFunctionMode):
 
 def _speed(plan: Plan, rows: int, tflops: float | None) -> str:
     placement, chunks, costs = [stage.worker for stage in plan.stages], plan.chunks or 1, plan.costs
+    slices = plan._expected_slices
     if plan.optimizer == "none":
         schedule = schedules.forward_only(placement, chunks)
+    elif slices > 1:
+        schedule = sliced_order(plan.schedule, placement, chunks, slices)
     elif traits(plan.schedule).is_tuned:
         schedule = schedules.auto(placement, chunks, costs, plan.in_flight[: max(placement) + 1])
     else:
@@ -221,7 +226,7 @@ def _speed(plan: Plan, rows: int, tflops: float | None) -> str:
         return words
     if tflops is None:
         return f"{words} Give --tflops for the time in seconds."
-    seconds = timeline.makespan / (tflops * 1e12)
+    seconds = timeline.makespan / slices / (tflops * 1e12)
     return f"{words} At {tflops:g} TFLOP/s it takes {seconds:.3g} s: {rows / seconds:.3g} rows a second."
 
 

@@ -73,10 +73,19 @@ class PeakCandidate(NamedTuple):
 
 
 class MemoryModel:
-    """Sums over the parts, from which any stage's footprint follows quickly."""
+    """Sums over the parts, from which any stage's footprint follows quickly.
+
+    `stored` is the number of slices whose keys and values, or their gradients, a stage has at once.
+    """
 
     def __init__(
-        self, parts: Sequence[Part], costs: Sequence[Cost], optimizer: Optimizer, stages: int, relay: int = 0
+        self,
+        parts: Sequence[Part],
+        costs: Sequence[Cost],
+        optimizer: Optimizer,
+        stages: int,
+        relay: int = 0,
+        stored: int = 0,
     ) -> None:
         self._costs, self._optimizer, self._stages = costs, optimizer, stages
         users: dict[Tensor, list[int]] = {}
@@ -94,7 +103,7 @@ class MemoryModel:
         self._trainable = [0, *accumulate(trainable)]
         largest = max((nbytes(tensor) for tensor in users if tensor.requires_grad), default=0)
         self._relay = max(relay, largest) if relay and optimizer.gradients else 0
-        self._casts = [0, *accumulate(cost.casts for cost in costs)]
+        self._throughout = [0, *accumulate(cost.casts + stored * cost.stored for cost in costs)]
         self._cached = [0, *accumulate(cost.cached for cost in costs)]
         self._kept = [0, *accumulate(cost.kept for cost in costs)]
         self._deferred = [0, *accumulate(cost.deferred for cost in costs)]
@@ -128,7 +137,7 @@ class MemoryModel:
             total(self._weights) + copies,
             gradients * (trainable + copied_gradients),
             state * trainable,
-            max(held + total(self._casts), scratch * trainable),
+            max(held + total(self._throughout), scratch * trainable),
         )
 
     def _held(self, spans: Mapping[int, range], candidate: PeakCandidate) -> int:

@@ -101,6 +101,7 @@ class Plan(Stored):
     _mapped: int = 0  # the bytes of streamed weights that stay memory-mapped, for want of host memory
     _transfers: tuple[tuple[int, int, int], ...] = ()  # each stage's streamed weights, gradients and inputs
     _tokens: float = 0  # in the example, if anything is streamed
+    _expected_slices: int = 1  # in each chunk of the example, which `memory` assumes
     _rates: tuple[float, float] = (LINK_RATE, COMPUTE_RATE)  # for the speed that a streaming plan prints
 
     @property
@@ -191,6 +192,8 @@ class Plan(Stored):
 
     def _caveats(self) -> list[str]:
         use = "inference" if self.optimizer == "none" else f"training with optimizer={self.optimizer!r}"
+        if self._expected_slices > 1:
+            use += f", with each row in {self._expected_slices} slices"
         unknown = "" if self.measured else _UNMEASURED
         work = "" if self.measured else _COUNTED if self._is_recut else _GUESSED
         return [f"{work}Memory is predicted for {use}.{unknown}"]
@@ -219,7 +222,7 @@ def streamed_step(plan: Plan) -> StreamedStep:
         forward.append(visit)
         if work := costs.input[stage] + costs.weight[stage]:
             backward.append(visit._replace(work=scale * work, is_backward=True))
-    return StreamedStep([*forward, *reversed(backward)], chunks, *plan._rates)
+    return StreamedStep([*forward, *reversed(backward)], chunks * plan._expected_slices, *plan._rates)
 
 
 def _stage_work(costs: Costs) -> list[float]:

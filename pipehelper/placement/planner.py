@@ -37,11 +37,14 @@ from pipehelper.placement.solve.chunks import default_chunks, is_far_off
 from pipehelper.placement.solve.offload import Host, Offload, allows_streaming
 from pipehelper.placement.solve.problem import Bounds, PartitionProblem, first_that_fits
 from pipehelper.placement.solve.refusal import refusal
+from pipehelper.placement.solve.slices import slicing_of
 from pipehelper.placement.solve.solution import layer_parameters, layers_among, to_plan, with_streaming
 from pipehelper.placement.solve.streaming import Ring
 from pipehelper.schedules import layout
 from pipehelper.schedules.schedule import check_count
 from pipehelper.schedules.traits import traits
+
+_ACCELERATOR = torch.device("cuda")  # of another machine; only its not being a CPU matters
 
 
 def make_plan(
@@ -84,7 +87,7 @@ def make_plan(
         compute_loss: How to run a chunk of the example. By default the model is called with it.
         in_flight: For "auto", how many chunks' activations a worker may hold: one number for all, or one
             each. By default the number of workers, or as few as under 1F1B where memory is short.
-        slices: The number of pieces for each row.
+        slices: The number of pieces for each row. By default, as many as a step on the example would cut.
         offload: Whether the weights of layers that do not fit may wait on the host. An entry for "cpu" in
             `memory` then limits the host.
         relay: For a replica, the bytes of gradients that one device may send for the others.
@@ -131,6 +134,11 @@ def make_plan(
         streams = [not dispatched and (other_host is not None or device.type != "cpu") for device in workers]
         search = Offload(estimator, chunks is None, streams, lambda: _host(model, memory, other_host))
         request = replace(request, relay=relay)
+        # A loss of the user's own keeps every slice, as it would keep the whole chunk.
+        if compute_loss is None and (slices or not (chunks == 1 or traits(schedule).is_serial)):
+            busy = [workers[at] if other_host is None else _ACCELERATOR for at in dict.fromkeys(order)]
+            slicing = slicing_of(model, example, slices, layer_parameters(parts), busy)
+            request = replace(request, slicing=slicing)
         if offload and any(streams):
             found = search.solve(request, optimizers)
         else:

@@ -24,7 +24,7 @@ class StreamedMemory:
         parts: In order of use.
         costs: One for each, with every layer recomputed.
         optimizer: What training adds to a weight.
-        chunks: The number in a step.
+        chunks: The number in a step, or that of the slices if the costs are a slice's.
         weights: Those of each layer that wait on the host if it is streamed.
     """
 
@@ -81,8 +81,10 @@ class StreamedMemory:
         # Every chunk has its masks, and a hidden state or its gradient at the edge of the stage. While the
         # stage works, each chunk's next one arrives from the device before.
         edges = max(cost.shared for cost in costs) + 2 * max(cost.received for cost in costs)
+        # Slices keep their keys and values. Those of one stage have gradients too.
+        stored = [sum(self._costs[index].stored for index in stage) for stage in stages]
         return (
-            self._chunks * (larger + edges)
+            self._chunks * (larger + edges + sum(stored) + max(stored))
             + smaller
             + max(map(sum, pairwise((0, *inputs))))
             + max(cost.working for cost in costs)

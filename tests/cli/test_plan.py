@@ -186,3 +186,11 @@ def test_offload_says_what_streams_and_how_fast(ask):
     status, text = ask(*step, "--offload", "--host-memory", "8GiB", "--link", "10", config=config)
     assert status == 1 and "the host needs 11.2 GiB (weights 11.2 GiB) and has 8.0 GiB" in text
     assert ask("--offload")[0] == ask("--link", "5")[0] == 2
+
+
+def test_one_long_row_is_planned_in_slices(ask):
+    step = ["--devices", "2", "--batch", "1", "--length", "4096", "--lora", "4"]
+    _, text = ask(*step)
+    assert "each row in 8 slices" in text and float(re.search(r"is (\S+) times as fast", text)[1]) > 1.5
+    _, text = ask(*step, "--slices", "1")
+    assert "1 chunk, 1 slice" in text and "is 1.00 times as fast" in text

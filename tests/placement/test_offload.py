@@ -2,14 +2,17 @@
 
 import copy
 import pickle
+import random
 
 import pytest
 import torch
+from torch import nn
 
 from pipehelper import Pipeline
 from pipehelper.placement import Work, make_plan, place, recut, streamed_parameters
 from pipehelper.placement.apply.device_map import declare_device_map
-from tests.placement.models import Language, layer_names, llama, squared, stack, where
+from pipehelper.placement.solve.refusal import DoesNotFit
+from tests.placement.models import Block, Language, layer_names, llama, squared, stack, where
 
 LAYER = 2 * (64 * 64 + 64) * 4  # the bytes of a block of width 64
 CPU = torch.device("cpu")
@@ -189,3 +192,31 @@ def test_hugging_face_leaves_the_model_alone_and_saves_it(accelerators, tmp_path
     assert accelerate.Accelerator.verify_device_map(None, model)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), values, rtol=0, atol=0)
+
+
+def test_a_printed_plan_says_what_streams_and_what_it_costs(accelerators):
+    text = " ".join(str(offloaded(stack(48, 64), accelerators[:1], 12, optimizer="none")).split())
+    assert "48 layers in 41 stages on 1 device, breadth first, 41 streamed" in text
+    assert "100% 41 41 7" in text and "host 1.3 MiB" in text and "25% of each device is left" in text
+    # One layer's work must hide four bytes for each weight: 4 * 165e12 / (2 * 25e9) tokens.
+    assert "a step needs 13,000 tokens to hide the link" in text
+
+
+def test_random_models_get_whole_plans_within_their_limits(accelerators):
+    for seed in range(12):
+        draw = random.Random(seed)
+        with torch.device("meta"):
+            layers = [Block(64, draw.choice([8, 64, 64, 200])) for _ in range(draw.randint(2, 30))]
+        model = nn.Sequential(*(nn.Tanh() if draw.random() < 0.1 else layer for layer in layers), layers[0])
+        devices = [draw.choice([*accelerators, *accelerators, CPU]) for _ in range(draw.randint(1, 4))]
+        memory, speeds = ([draw.randint(*span) for _ in devices] for span in ((3, 12), (1, 3)))
+        try:
+            plan = offloaded(model, devices, 0, memory=[n * LAYER for n in memory], speeds=speeds)
+        except DoesNotFit as error:
+            plan = error.plan
+        else:
+            assert all(need.peak <= limit for need, limit in zip(plan.memory, plan.limits, strict=True))
+        assert layer_names(plan) == [str(index) for index in range(len(model))] and str(plan)
+        assert not any(plan.streamed & set(stage.layers) for stage in plan.stages if stage.device == CPU)
+        weights = [weight for own in streamed_parameters(model, plan).values() for weight in own]
+        assert plan.host_memory.weights == sum(weight.nbytes for weight in weights)

@@ -84,3 +84,17 @@ def test_a_plan_runs_where_the_even_cut_would_not(accelerators, virtual):
     assert plan.balance == (2, 6)
     with pytest.raises(torch.OutOfMemoryError):
         measured_peaks(devices, lambda: stack(8, 128), batch, squared, memory="1GiB")
+
+
+@pytest.mark.parametrize(("rows", "recompute"), [(1, True), (3, False)])
+def test_a_sliced_steps_peaks_are_not_underestimated(accelerators, virtual, rows, recompute):
+    gc.collect()
+    devices, model, batch = accelerators[:2], llama(), tokens(rows, 256)
+    before = list(map(torch.accelerator.memory_allocated, devices))
+    options = {"chunks": rows, "slices": 4, "recompute": recompute, "optimizer": "sgd"}
+    with Pipeline(model, devices, example=batch, **options) as pipe:
+        for device in devices:
+            torch.accelerator.reset_peak_memory_stats(device)
+        pipe.forward_backward(batch)
+    for device, start, need in zip(devices, before, pipe.plan.memory, strict=True):
+        assert 0.95 < need.peak / (torch.accelerator.max_memory_allocated(device) - start) < 1.3

@@ -25,6 +25,7 @@ class Cost:
         retained: The bytes that it passes on and also keeps, and so has twice if a stage ends with it.
         cached: The bytes that it adds to a key-value cache, which lasts until the forward pass ends.
         casts: The bytes of autocast's copies of its weights.
+        stored: Where the memory is that of a slice, the bytes of its keys and values. `kept` omits them.
     """
 
     forward: float = 0.0
@@ -39,6 +40,7 @@ class Cost:
     retained: int = 0
     cached: int = 0
     casts: int = 0
+    stored: int = 0
 
     @property
     def work(self) -> float:

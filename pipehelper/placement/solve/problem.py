@@ -15,6 +15,7 @@ from pipehelper.placement.discover.parts import Part, edges_between
 from pipehelper.placement.memory import OPTIMIZERS, Footprint, MemoryModel, PeakCandidate, peak_candidates
 from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
 from pipehelper.placement.solve.partition import Load, best_cut
+from pipehelper.placement.solve.slices import Slicing, sliced_order
 from pipehelper.schedules import Costs, Schedule, auto, build, forward_only, simulate
 from pipehelper.schedules.schedule import stages_by_device
 from pipehelper.schedules.traits import traits
@@ -41,6 +42,7 @@ class PartitionProblem:
         fixed: The cut, if the user's balance or accelerate has already decided it.
         in_flight: The chunks that each worker may hold under the automatic schedule, if the user has said.
         relay: For a replica, the bytes of gradients that one device may send for the others. Otherwise 0.
+        slicing: How a training step would cut the rows along the sequence, if it can.
     """
 
     parts: Sequence[Part]
@@ -55,18 +57,26 @@ class PartitionProblem:
     fixed: Bounds | None = None
     in_flight: Sequence[int] | None = None
     relay: int = 0
+    slicing: Slicing | None = None
     # The search asks about the same stages many times.
     _shortfall_cache: dict[Hashable, float] = field(default_factory=dict, init=False)
 
     @cached_property
+    def slices(self) -> int:
+        """The number in each chunk."""
+        return self.slicing.count(self.chunks) if self.slicing and self._holds_activations else 1
+
+    @cached_property
     def effective(self) -> list[Cost]:
-        """The costs under this schedule, with recomputation."""
+        """The costs under this schedule, with recomputation. In a sliced step, the memory is a slice's."""
         # The automatic schedule defers no weight gradient in a stage that recomputes, because deferring
         # would keep the activations that recomputing is meant to drop.
         everywhere = all(part.name in self.recomputed for part in self.parts if part.is_layer)
         effective = []
         for part, cost in zip(self.parts, self.costs, strict=True):
             recomputed = part.name in self.recomputed
+            if self.slicing and self.slices > 1:
+                cost = self.slicing.of_one_slice(cost, part.is_layer, self.slices)
             if traits(self.schedule).is_tuned:
                 cost = replace(cost, deferred=0 if recomputed or everywhere else cost.deferred - cost.slight)
             effective.append(cost.effective(recomputed))
@@ -75,7 +85,10 @@ class PartitionProblem:
     @cached_property
     def _memory_model(self) -> MemoryModel:
         optimizer = OPTIMIZERS[self.optimizer]
-        return MemoryModel(self.parts, self.effective, optimizer, len(self.layout), self.relay)
+        # A chunk's keys and values have their room from its first slice on. One chunk's have gradients too.
+        under_way = min(self.chunks, 1 + math.ceil((self.slices + max(self.layout) - 1) / self.slices))
+        stored = (under_way + 1) * self.slices
+        return MemoryModel(self.parts, self.effective, optimizer, len(self.layout), self.relay, stored)
 
     @cached_property
     def _work(self) -> list[float]:
@@ -96,9 +109,15 @@ class PartitionProblem:
             return [[] for _ in workers]
         if not self._holds_activations:  # inference keeps only outputs, but it keeps those of every chunk
             return [self._candidates_holding(worker, self.chunks) for worker in workers]
+        if self.slices > 1:
+            return self._candidates_of(self._sliced_order())
         if traits(self.schedule).is_tuned:
             return [self._candidates_holding(worker, self.reserved_chunks(worker)) for worker in workers]
         return self._candidates_of(build(self.schedule, tuple(self.layout), self.chunks))
+
+    def _sliced_order(self) -> Schedule:
+        # Chunks beyond these find the order in its steady state.
+        return sliced_order(self.schedule, self.layout, min(self.chunks, 2 * len(self.layout)), self.slices)
 
     def _candidates_of(self, schedule: Schedule) -> list[list[PeakCandidate]]:
         orders = [*schedule.orders, *[()] * (len(self.limits) - len(schedule.orders))]
@@ -269,6 +288,8 @@ class PartitionProblem:
         """
         checked = self._footprints(self.cut, self._candidates)
         most, workers = max(self.layout) + 1, range(len(self.limits))
+        if self.slices > 1:  # slices have an order of their own, so the counts are for other batches
+            return replace(self, slicing=None, fixed=self.cut).predict()[0], checked
         if self.in_flight is not None:
             return list(self.in_flight), checked
         if not traits(self.schedule).is_tuned or not self._holds_activations:

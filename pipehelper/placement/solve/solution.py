@@ -71,6 +71,7 @@ def to_plan(
         dispatched=dispatched,
         speeds=tuple(problem.speeds),
         _given=given,
+        _expected_slices=problem.slices,
     )
 
 

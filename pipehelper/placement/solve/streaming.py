@@ -75,9 +75,8 @@ class StreamingProblem:
         self, problem: PartitionProblem, weights: dict[int, list[Tensor]], streams: Sequence[bool]
     ) -> None:
         self._problem, self._weights, self._streams = problem, weights, streams
-        self._memory = StreamedMemory(
-            problem.parts, problem.effective, OPTIMIZERS[problem.optimizer], problem.chunks, weights
-        )
+        optimizer, pieces = OPTIMIZERS[problem.optimizer], problem.chunks * problem.slices
+        self._memory = StreamedMemory(problem.parts, problem.effective, optimizer, pieces, weights)
         # Between equals, a layer that is on the host already is streamed, so that planning again moves few.
         self._preference = {
             index: (sum(map(nbytes, own)), own[0].device.type == "cpu") for index, own in weights.items()
