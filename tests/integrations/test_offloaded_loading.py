@@ -84,6 +84,16 @@ def test_adapters_are_planned_for_after_a_quantised_load(accelerators, folder):
     assert all(weight.device != CPU for weight in model.parameters() if weight.requires_grad)
 
 
+def test_a_checkpoint_that_is_quantised_already_streams_and_is_saved_again(accelerators, folder, tmp_path):
+    reference = quantised.on_one_device(folder, "nested", CPU)
+    reference.save_pretrained(tmp_path / "first")
+    pipe = load(tmp_path / "first", accelerators[:1], offload=True, memory="200KiB", optimizer="none")
+    assert {plain.device for weight in streamed(pipe) for plain in plain_tensors(weight)} == {CPU}
+    pipe.model.save_pretrained(tmp_path / "second")
+    again = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "second", device_map={"": "cpu"})
+    assert_same_weights(again, reference)
+
+
 def test_load_refuses_before_it_reads_weights(accelerators, tmp_path):
     config, device = build().config, accelerators[0]
     config.save_pretrained(tmp_path)

@@ -34,7 +34,8 @@ def load(
 ) -> Pipeline:
     """Plan from a checkpoint's configuration, then read each weight onto its own device.
 
-    Wrong arguments, and a model that cannot fit, are refused before any weight is downloaded or read.
+    Wrong arguments, and a model that cannot fit, are refused before any weight is downloaded or read. With
+    `offload=True`, the layers that do not fit are read onto the host.
 
     Args:
         name_or_path: A name on the Hugging Face hub, or a folder written by `save_pretrained`.
