@@ -43,7 +43,8 @@ def load(
 ) -> Pipeline:
     """Plan from a checkpoint's configuration, read each weight onto its own device, and parallelize it.
 
-    Wrong arguments, and a model that cannot fit, are refused before any weight is downloaded or read.
+    Wrong arguments, and a model that cannot fit, are refused before any weight is downloaded or read. With
+    `offload=True`, the layers that do not fit are read onto the host.
 
     Args:
         name_or_path: A name on the Hugging Face hub, or a folder written by `save_pretrained`.
@@ -69,7 +70,7 @@ def load(
         skipped = [*(skipped_modules(quantisation) or ()), *(model_class._keep_in_fp32_modules or ())]
         predict_sizes(empty, quantisation, lambda name: not any(f".{key}." in f".{name}." for key in skipped))
     read = partial(model_class.from_pretrained, name_or_path, **options)
-    pipeline = load_by_plan(empty, read, workers, own, bool(quantisation))
+    pipeline = load_by_plan(empty, read, workers, own, quantisation)
     route_calls(pipeline)
     return pipeline
 

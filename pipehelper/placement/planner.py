@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -38,11 +37,14 @@ from pipehelper.placement.solve.chunks import default_chunks, is_far_off
 from pipehelper.placement.solve.offload import Host, Offload, allows_streaming
 from pipehelper.placement.solve.problem import Bounds, PartitionProblem, first_that_fits
 from pipehelper.placement.solve.refusal import refusal
+from pipehelper.placement.solve.slices import slicing_of
 from pipehelper.placement.solve.solution import layer_parameters, layers_among, to_plan, with_streaming
 from pipehelper.placement.solve.streaming import Ring
 from pipehelper.schedules import layout
 from pipehelper.schedules.schedule import check_count
 from pipehelper.schedules.traits import traits
+
+_ACCELERATOR = torch.device("cuda")  # of another machine; only its not being a CPU matters
 
 
 def make_plan(
@@ -63,7 +65,7 @@ def make_plan(
     slices: int | None = None,
     offload: bool = False,
     relay: int = 0,
-    stand_ins: bool = False,
+    other_host: float | None = None,
 ) -> Plan:
     """Choose the cut with the smallest slowest stage that fits. Neither the model nor a device is changed.
 
@@ -85,11 +87,12 @@ def make_plan(
         compute_loss: How to run a chunk of the example. By default the model is called with it.
         in_flight: For "auto", how many chunks' activations a worker may hold: one number for all, or one
             each. By default the number of workers, or as few as under 1F1B where memory is short.
-        slices: The number of pieces for each row.
+        slices: The number of pieces for each row. By default, as many as a step on the example would cut.
         offload: Whether the weights of layers that do not fit may wait on the host. An entry for "cpu" in
             `memory` then limits the host.
         relay: For a replica, the bytes of gradients that one device may send for the others.
-        stand_ins: Whether CPU workers stand for the accelerators of another machine.
+        other_host: To plan for another machine, the bytes of its host. CPU workers then stand for its
+            accelerators.
 
     Raises:
         ValueError: An argument is wrong, or the model does not fit.
@@ -128,9 +131,14 @@ def make_plan(
         request = PartitionProblem(
             parts, (), recomputed, order, rates, limits, schedule, pieces, optimizers[0], fixed, most_held
         )
-        streams = [not dispatched and (stand_ins or device.type != "cpu") for device in workers]
-        search = Offload(estimator, chunks is None, streams, lambda: _host(model, memory, stand_ins))
+        streams = [not dispatched and (other_host is not None or device.type != "cpu") for device in workers]
+        search = Offload(estimator, chunks is None, streams, lambda: _host(model, memory, other_host))
         request = replace(request, relay=relay)
+        # A loss of the user's own keeps every slice, as it would keep the whole chunk.
+        if compute_loss is None and (slices or not (chunks == 1 or traits(schedule).is_serial)):
+            busy = [workers[at] if other_host is None else _ACCELERATOR for at in dict.fromkeys(order)]
+            slicing = slicing_of(model, example, slices, layer_parameters(parts), busy)
+            request = replace(request, slicing=slicing)
         if offload and any(streams):
             found = search.solve(request, optimizers)
         else:
@@ -170,12 +178,12 @@ def _workers(
     return workers, False
 
 
-def _host(model: nn.Module, memory: Memory | None, is_elsewhere: bool) -> Host:
+def _host(model: nn.Module, memory: Memory | None, other_host: float | None) -> Host:
     """What the host can give the model. That includes what the model takes there already."""
     weights = [weight for weight in model.parameters() if weight.device.type == "cpu"]
     mapped = mapped_from_files(weights)
     held = [*(w for w in weights if w not in mapped), *(w.grad for w in weights if w.grad is not None)]
-    free = math.inf if is_elsewhere else available_memory() + sum(map(nbytes, held))
+    free = other_host or available_memory() + sum(map(nbytes, held))
     return Host(given_for_host(memory) or free, mapped)
 
 

@@ -34,7 +34,8 @@ def load(
 ) -> Pipeline:
     """Plan from a checkpoint's configuration, then read each weight onto its own device.
 
-    Wrong arguments, and a model that cannot fit, are refused before any weight is downloaded or read.
+    Wrong arguments, and a model that cannot fit, are refused before any weight is downloaded or read. With
+    `offload=True`, the layers that do not fit are read onto the host.
 
     Args:
         name_or_path: A name on the Hugging Face hub, or a folder written by `save_pretrained`.
@@ -62,7 +63,7 @@ def load(
         predict_quantised(empty, quantisation)
         options["device_map"] = {"": "cpu"}  # for CPU workers; without a map, a quantiser would choose a GPU
     read = partial(model_class.from_pretrained, name_or_path, **options)
-    pipe = load_by_plan(empty, read, workers, own, bool(quantisation))
+    pipe = load_by_plan(empty, read, workers, own, quantisation)
     declare_device_map(pipe.model, pipe.plan)
     return pipe
 
