@@ -7,10 +7,11 @@ from pipehelper import Pipeline, schedules
 from pipehelper.runtime.memory.links import Link
 from tests import support
 from tests.runtime.test_transformers import llama
-from tests.vdev.replay import replay
+from tests.vdev.replay import Machine, replay
 
 WIDTH, LENGTH = 16, 8
 MATRIX_PRODUCT = 2 * LENGTH * WIDTH * WIDTH  # flops, and our unit of time: a layer's forward has about ten
+QUICK_HOST = Machine(launch=0)  # these tests are about the order on the devices
 
 
 def duration(entry):
@@ -40,7 +41,7 @@ def steady_step(virtual, devices, schedule):
 
 def share_of_ideal(log, devices, chunks, schedule):
     """The ideal is the same schedule with the same work on each device, and free transfers."""
-    replayed = replay(log, duration)
+    replayed = replay(log, QUICK_HOST, duration)
     work = [
         sum(duration(e) for e in log if e.kind == "op" and e.device == d) / chunks for d in range(devices)
     ]
@@ -118,6 +119,6 @@ def test_a_second_model_keeps_the_devices_as_busy_as_a_second_call_does(accelera
         for _ in range(2):
             with virtual.trace() as log:
                 pipe.forward_backward(x, lambda model, x: second(model(x)).mean())
-        return replay(log, lambda entry: float(bool(entry.flops))).makespan
+        return replay(log, QUICK_HOST, lambda entry: float(bool(entry.flops))).makespan
 
     assert time_with(other) < 1.1 * time_with(model)

@@ -6,17 +6,21 @@ docs/contributing.md says what they can and cannot show.
 
 from tests.vdev._backend import install, take_races
 from tests.vdev._build import NoCompiler
+from tests.vdev._entry import Entry
 from tests.vdev._faults import break_link, fail_allocation, fail_copy, set_capacity
-from tests.vdev._trace import Entry, trace
+from tests.vdev._shapes import shapes_only
+from tests.vdev._trace import EventClock, trace
 
 __all__ = [
     "Entry",
+    "EventClock",
     "NoCompiler",
     "break_link",
     "fail_allocation",
     "fail_copy",
     "install",
     "set_capacity",
+    "shapes_only",
     "take_races",
     "trace",
 ]

@@ -1,7 +1,7 @@
 """Loads the compiled backend and registers it with torch."""
 
 import ctypes
-from ctypes import c_bool, c_char_p, c_int, c_int64
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
 
 import torch
 
@@ -10,6 +10,11 @@ from tests.vdev import _build, _kernels, _module
 # The functions at the end of csrc/backend.cpp: result, then arguments.
 SIGNATURES = {
     "vdev_install": (None, [c_int]),
+    "vdev_set_shapes_only": (c_bool, [c_bool]),
+    "vdev_follow_host": (None, [c_bool]),
+    "vdev_watch_method": (None, [c_void_p, c_char_p]),
+    "vdev_trace_threads": (None, [c_char_p, c_int64]),
+    "vdev_set_event_timer": (None, [c_void_p]),
     "vdev_set_tracing": (c_bool, [c_bool]),
     "vdev_take_trace": (c_char_p, []),
     "vdev_take_races": (c_char_p, []),

@@ -5,19 +5,19 @@ import torch
 from torch import accelerator
 
 from tests.vdev import Entry
-from tests.vdev.replay import replay, roofline
+from tests.vdev.replay import Machine, replay
 
 
-def timed(log, **options):
-    return replay(log, lambda entry: 10 if entry.kind == "op" else 4, **options)
+def timed(log, launch=0, **options):
+    return replay(log, Machine(launch=launch, **options), lambda entry: 10 if entry.kind == "op" else 4)
 
 
-def kernel(stream, thread=0):
-    return Entry("op", stream, thread)
+def kernel(stream, thread=0, host=0):
+    return Entry("op", stream, thread, host=host)
 
 
-def copy(source, target):
-    return Entry("copy", target if source == "cpu" else source, source=source, target=target)
+def copy(source, target, **fields):
+    return Entry("copy", target if source == "cpu" else source, source=source, target=target, **fields)
 
 
 def record(stream, event):
@@ -28,8 +28,22 @@ def wait(stream, event):
     return Entry("wait", stream, event=event)
 
 
-def sync(stream, what, event=None):
-    return Entry("host_sync", stream, what=what, event=event)
+def sync(stream, what, event=None, thread=0):
+    return Entry("host_sync", stream, thread, what, event)
+
+
+def does(thread, kind, number=0, **fields):
+    """Something that a thread does to the lock, queue or condition of this number."""
+    return Entry(kind, thread=thread, event=number, **fields)
+
+
+def stalls(thread):
+    """The thread stands still for 10, on a device that has its number."""
+    return [kernel(f"{thread}/0", thread), sync(f"{thread}/0", "stream", thread=thread)]
+
+
+def locked(thread, *entries, lock=0):
+    return [does(thread, "acquire", lock), *entries, does(thread, "release", lock)]
 
 
 PROGRAMS = {
@@ -71,6 +85,54 @@ PROGRAMS = {
         [kernel("0/0"), sync("0/0", "stream"), record("1/0", 0), kernel("1/0", 1), kernel("2/0", 1)],
         20,
     ),
+    "uploads and copies from a peer share the way in": ([copy("cpu", "1/1"), copy("0/1", "1/2")], 8),
+    "downloads and copies to a peer share the way out": ([copy("0/1", "cpu"), copy("0/2", "1/2")], 8),
+    "each device has its own way to the host": ([copy("cpu", "0/0"), copy("cpu", "1/0")], 4),
+    "a pinned upload leaves its thread free": ([copy("cpu", "0/0", nbytes=1 << 20), kernel("1/0")], 10),
+    "a pageable upload holds it": ([copy("cpu", "0/0", nbytes=1 << 20, pageable=True), kernel("1/0")], 14),
+    "unless it is small": ([copy("cpu", "0/0", nbytes=64, pageable=True), kernel("1/0")], 10),
+    "the host's time hides behind a kernel": ([kernel("0/0"), kernel("0/0", host=7)], 20),
+    "until it is the longer": ([kernel("0/0"), kernel("0/0", host=17)], 27),
+    "threads share one interpreter": ([kernel("0/0", 0, host=7), kernel("1/0", 1, host=7)], 24),
+    "a stalled thread leaves it to the others": ([*stalls(0), kernel("1/0", 1, host=7)], 17),
+    "a host op holds its thread": ([Entry("host_op"), kernel("0/0")], 14),
+    "but not the interpreter": ([Entry("host_op"), kernel("0/0", 1, host=1)], 11),
+    "the host's last work counts": ([kernel("0/0"), Entry("end", host=15)], 15),
+    "a lock keeps others out": ([*locked(0, *stalls(0)), *locked(1, *stalls(1))], 20),
+    "two locks do not": ([*locked(0, *stalls(0)), *locked(1, *stalls(1), lock=1)], 10),
+    "a lock goes to who asks first": ([*stalls(0), *locked(0), *locked(1), kernel("1/0", 1)], 10),
+    "a reentrant lock is held to its last release": (
+        [*locked(0, *locked(0), *stalls(0)), *locked(1, *stalls(1))],
+        20,
+    ),
+    "a thread takes no lock before its turn on a stream": (
+        [*stalls(0), kernel("3/0", 0), *locked(1, kernel("3/0", 1)), *locked(2, *stalls(2), *stalls(2))],
+        30,
+    ),
+    "a holder may wait for an earlier holder": (
+        [
+            *stalls(0),
+            *locked(0),
+            does(1, "acquire"),
+            does(0, "put", 5),
+            does(1, "get", 5),
+            does(1, "release"),
+        ],
+        10,
+    ),
+    "a lock that another thread releases is a signal": (
+        [does(1, "acquire"), *stalls(0), does(0, "release"), does(1, "acquire"), kernel("1/0", 1)],
+        20,
+    ),
+    "a get waits for its put": ([*stalls(0), does(0, "put"), does(1, "get"), kernel("1/0", 1)], 20),
+    "but not for a later one": (
+        [does(0, "put"), *stalls(0), does(0, "put"), does(1, "get", backlog=1), kernel("1/0", 1)],
+        10,
+    ),
+    "a condition is heeded after its notice": (
+        [*stalls(0), does(0, "notify"), does(1, "heed"), kernel("1/0", 1)],
+        20,
+    ),
 }
 
 
@@ -91,13 +153,32 @@ def test_launches_run_ahead_of_a_device_but_one_at_a_time():
     assert timed([kernel(f"{i}/0", thread=i) for i in range(3)], launch=20).makespan == 70
 
 
+@pytest.mark.parametrize(("queue", "makespan"), [(4, 40), (3, 50), (1, 70)])
+def test_a_full_queue_keeps_the_host_from_feeding_another_device(queue, makespan):
+    assert timed([*[kernel("0/0")] * 4, *[kernel("1/0")] * 4], queue=queue).makespan == makespan
+
+
+@pytest.mark.parametrize(("queue", "makespan"), [(3, 30), (1, 50)])
+def test_a_thread_keeps_its_lock_while_its_queue_is_full(queue, makespan):
+    log = [*locked(0, *[kernel("0/0", 0)] * 3), *locked(1, *[kernel("1/0", 1)] * 3)]
+    assert timed(log, queue=queue).makespan == makespan
+
+
+def test_the_time_of_the_host_and_of_links_is_added_up():
+    result = timed([kernel("0/0", host=3), copy("0/0", "1/0"), copy("cpu", "1/0")], launch=1, host_scale=2)
+    assert (result.host, result.links) == (9, {(0, "out"): 4, (1, "in"): 8})
+
+
 def test_roofline_takes_the_slower_of_arithmetic_and_memory():
-    duration = roofline(flops=10, memory=4, link=2)
+    duration = Machine(flops=10, memory=4, link=2, pageable=1, host_memory=5, least_kernel=3).duration
     product = Entry("op", "0/0", what="aten::mm", shapes=((2, 3), (3, 5), (2, 5)))
     assert duration(product._replace(nbytes=8)) == 6
     assert duration(product._replace(nbytes=80)) == 20
     assert duration(copy("0/0", "0/0")._replace(nbytes=80)) == 20
     assert duration(copy("0/0", "1/0")._replace(nbytes=80)) == 40
+    assert duration(copy("cpu", "1/0", nbytes=80, pageable=True)) == 80
+    assert duration(Entry("host_op", nbytes=80)) == 16
+    assert duration(kernel("0/0")) == 3
 
 
 @pytest.mark.parametrize(("link_streams", "makespan"), [(True, 10 + 4 + 4 * 10), (False, 4 * 14 + 10)])

@@ -70,6 +70,26 @@ def test_host_syncs_are_logged(virtual, use, syncs):
     assert sum(entry.kind == "host_sync" for entry in log) == syncs
 
 
+def test_a_copy_says_whether_it_is_pageable(virtual):
+    pageable, pinned = torch.ones(4), torch.ones(4).pin_memory()
+    with virtual.trace() as log:
+        pageable.to("vdev:0"), pinned.to("vdev:0").to("vdev:1").cpu()
+    assert [entry.pageable for entry in log if entry.kind == "copy"] == [True, False, False, True]
+
+
+def test_events_tell_the_time_of_a_given_clock(virtual):
+    x, clock = ones(2), virtual.EventClock(lambda entry: 0.5)
+    start, end = (torch.Event("vdev:1", enable_timing=True) for _ in range(2))
+    with virtual.trace(clock=clock) as log:
+        x.sin()
+        start.record(accelerator.current_stream(1))
+        x.sin().cos(), torch.ones(2, device="vdev:0")
+        end.record(accelerator.current_stream(1))
+        assert start.elapsed_time(end) == 1000
+        x.sin()
+    assert sum(entry.kind == "op" for entry in log) == 5
+
+
 def test_threads_are_told_apart(virtual):
     x = ones(2)
     with virtual.trace() as log, ThreadPoolExecutor(1) as pool:

@@ -1,6 +1,8 @@
 // Virtual accelerators on host memory, as a PrivateUse1 backend. This file registers the parts with torch
 // and holds the functions that Python calls. It is the only translation unit, because nearly all of the
 // build's time goes to torch's headers.
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
 #include <ATen/ops/native_dropout_native.h>
 #include <torch/library.h>
 
@@ -8,6 +10,8 @@
 #include "copy.h"
 #include "fallback.h"
 #include "hooks.h"
+#include "host_ops.h"
+#include "locks.h"
 #include "streams.h"
 #include "tensors.h"
 
@@ -20,6 +24,18 @@ torch::Library& library(torch::Library::Kind kind, const char* name, std::option
   return *new torch::Library(kind, name, key, __FILE__, __LINE__);
 }
 
+// It has no generator argument. Run on device tensors, its bernoulli_ finds the device's generator.
+// On large data it is one kernel, as on CUDA, and its mask is blank too.
+std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<bool> train) {
+  if (!is_blank(input)) return at::native::native_dropout_cpu(input, p, train);
+  Overhead overhead;
+  auto like_input = [&](c10::ScalarType type) { return empty(input.sizes(), type, {}, input.device(), {}, {}); };
+  Tensor output = like_input(input.scalar_type()), mask = like_input(c10::kBool);
+  launch_foreign("aten::native_dropout", {input}, {output, mask});
+  move_on(default_generators[input.get_device()]);
+  return {output, mask};
+}
+
 void register_kernels() {
   auto on_cpu = [] { return torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>(); };
   library(torch::Library::IMPL, "_", DispatchKey::PrivateUse1).fallback(on_cpu());
@@ -30,8 +46,7 @@ void register_kernels() {
   aten.impl("copy_", &copy_);
   aten.impl("record_stream", &record_stream);
   aten.impl("_has_compatible_shallow_copy_type", &can_swap_data);
-  // It has no generator argument. Run on device tensors, its bernoulli_ finds the device's generator.
-  aten.impl("native_dropout", &at::native::native_dropout_cpu);
+  aten.impl("native_dropout", &dropout);
   for (auto* name :
        {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "resize_",
         "is_set_to", "set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset"}) {
@@ -50,6 +65,24 @@ void register_kernels() {
       aten.impl(c10::toString(name).c_str(), on_cpu());
     }
   }
+}
+
+// On a device that is not CUDA, the choice of flash attention leads to the op that is named after the CPU.
+int64_t choose_attention(const Tensor& query, const Tensor&, const Tensor&, const std::optional<Tensor>& mask,
+                         double, bool, std::optional<double>, bool) {
+  bool fused = shapes_only && query.dim() == 4 && !(mask && mask->requires_grad());
+  return int64_t(fused ? at::SDPBackend::flash_attention : at::SDPBackend::math);
+}
+
+std::unique_ptr<torch::Library> intercept_host_ops() {
+  auto aten = std::make_unique<torch::Library>(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
+                                               __FILE__, __LINE__);
+  for (auto& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (is_host_op(name.name)) {
+      aten->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&before_backend>());
+    }
+  }
+  return aten;
 }
 
 // The text lasts until this thread's next call.
@@ -76,9 +109,30 @@ void vdev_install(int count) {
   c10::impl::registerDeviceGuard(kType, new Guard);
   c10::SetAllocator(kType, device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  library(torch::Library::DEF, "vdev", std::nullopt).def("default_generator", &default_generator);
+  library(torch::Library::DEF, "vdev", std::nullopt)
+      .def("default_generator", &default_generator)
+      .def("launch", &launch_foreign);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
   register_kernels();
 }
+
+bool vdev_set_shapes_only(bool on) {
+  static auto& host_ops = *new std::unique_ptr<torch::Library>;
+  if (shapes_only.exchange(on) == on) return on;
+  c10::SetCPUAllocator(blank_memory, /*priority=*/1);
+  host_ops = on ? intercept_host_ops() : nullptr;
+  return !on;
+}
+
+void vdev_follow_host(bool on) {
+  static int traces = 0;
+  host_trace = on ? ++traces : 0;
+  Overhead starts_this_threads_clock;
+}
+
+void vdev_watch_method(Method* slot, const char* kind) { watch_method(slot, kind); }
+void vdev_trace_threads(const char* kind, int64_t object) { trace_threads(kind, object); }
+void vdev_set_event_timer(double (*timer)(int64_t, int64_t)) { event_timer = timer; }
 
 bool vdev_set_tracing(bool on) { return tracing.exchange(on); }
 const char* vdev_take_trace() { return take(trace_lines); }

@@ -11,6 +11,10 @@ inline Lane current_lane(const Tensor& tensor) {
   return tensor.is_cpu() ? kHost : current_lane(tensor.get_device());
 }
 
+inline bool is_pageable(const Tensor& tensor) {
+  return tensor.is_cpu() && !pinned_memory->contains(static_cast<const char*>(tensor.storage().data()));
+}
+
 inline void move_bytes(const Tensor& target, const Tensor& source) {
   bool zeros;
   {
@@ -22,7 +26,9 @@ inline void move_bytes(const Tensor& target, const Tensor& source) {
   }
   Mirror mirror;
   Tensor to = mirror.to_cpu(target, /*written=*/true);
-  to.copy_(mirror.to_cpu(source, /*written=*/false));
+  Tensor from = mirror.to_cpu(source, /*written=*/false);
+  if (is_blank(target)) return;
+  to.copy_(from);
   if (zeros) to.zero_();
 }
 
@@ -40,9 +46,10 @@ inline Moment enqueue_copy(const Tensor& target, const Tensor& source, Lane lane
   if (tracing) {
     Entry entry{.kind = "copy",
                 .lane = lane,
-                .nbytes = int64_t(target.nbytes()),
+                .nbytes = int64_t(target.nbytes() + (from == to ? bytes_read(source) : 0)),
                 .source = label(from),
-                .target = label(to)};
+                .target = label(to),
+                .pageable = is_pageable(source) || is_pageable(target)};
     entry.what = entry.source + " -> " + entry.target + " " + std::to_string(entry.nbytes) + " bytes";
     append_shape(entry.shapes, target);
     trace(entry);
@@ -51,6 +58,7 @@ inline Moment enqueue_copy(const Tensor& target, const Tensor& source, Lane lane
 }
 
 inline Tensor& copy_(Tensor& target, const Tensor& source, bool non_blocking) {
+  Overhead overhead;
   CpuKernelScope scope;
   bool upload = source.is_cpu(), download = target.is_cpu();
   Lane lane = current_lane(upload ? target : source);
@@ -63,10 +71,10 @@ inline Tensor& copy_(Tensor& target, const Tensor& source, bool non_blocking) {
   if (!target.numel()) return target;
   Moment when = enqueue_copy(target, source, lane);
 
-  bool into_pageable = download && !block_of(target.storage().data_ptr());
+  bool into_pageable = is_pageable(target);
   if (into_pageable || ((upload || download) && !non_blocking)) {
     host_wait(clocks[lane], lane, "blocking copy");
-  } else if (download && target.is_non_overlapping_and_dense()) {
+  } else if (download && target.is_non_overlapping_and_dense() && !is_blank(target)) {
     withhold(target, when);
   }
   return target;

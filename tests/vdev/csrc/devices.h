@@ -6,6 +6,8 @@
 
 #include <mutex>
 
+#include "stopwatch.h"
+
 namespace vdev {
 
 using at::Tensor;
@@ -25,6 +27,7 @@ inline auto& state_mutex = *new std::recursive_mutex;
 
 // Guards all shared state. Never drop a tensor under it: that may wait for the GIL.
 struct Lock {
+  Overhead overhead;
   std::lock_guard<std::recursive_mutex> held{state_mutex};
 };
 

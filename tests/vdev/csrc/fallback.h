@@ -6,21 +6,9 @@
 #include "generators.h"
 #include "host.h"
 #include "mirror.h"
+#include "pretend.h"
 
 namespace vdev {
-
-template <class Function>
-void map_tensors(c10::IValue& value, Function function) {
-  if (value.isTensor()) {
-    value = function(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    auto list = value.toList().copy();
-    for (size_t i = 0; i < list.size(); ++i) {
-      if (c10::IValue item = list.get(i); item.isTensor()) list.set(i, function(item.toTensor()));
-    }
-    value = std::move(list);
-  }
-}
 
 // One call of an op, on the dispatcher's stack.
 class Launch {
@@ -33,7 +21,11 @@ class Launch {
     swap_generator();
     {
       CpuKernelScope scope;
-      op_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack_);
+      if (!shapes_only || syncs_ || !Pretence(op_, stack_).run()) {
+        op_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack_);
+      } else if (generator_) {
+        move_on(*generator_);
+      }
       adopt_results();
     }
     account();
@@ -51,6 +43,8 @@ class Launch {
       c10::IValue& value = argument(i);
       bool written = parameters[i].alias_info() && parameters[i].alias_info()->isWrite();
       bool indices = indexing && i == 1;
+      if (parameters[i].name() == "is_causal") causal_ = value.toBool();
+      if (parameters[i].name() == "custom_mask_type") causal_ = value.toInt() != 0;
       if (value.isDevice() && value.toDevice().type() == kType) {
         device_ = Device(kType, resolve(value.toDevice().index()));
         value = Device(c10::kCPU);
@@ -80,6 +74,7 @@ class Launch {
     TORCH_CHECK(generator.device().type() == kType, "Expected a 'vdev' device type for generator but found '",
                 generator.device().type(), "'");
     value = generator.get<Generator>()->cpu;
+    generator_ = generator;
   }
 
   void adopt_results() {
@@ -100,11 +95,23 @@ class Launch {
       int64_t nbytes = 0;
       for (auto& pair : mirror_.tensors()) {
         touch(pair.device, when, pair.written, name_.c_str());
-        nbytes += std::min(pair.device.nbytes(), pair.device.storage().nbytes());  // less if expanded
+        nbytes += bytes_read(pair.device);
       }
-      if (tracing) trace({.kind = "op", .lane = lane, .what = name_, .nbytes = nbytes, .shapes = shapes_});
+      if (picks_elements()) {
+        nbytes -= std::max<int64_t>(
+            0, bytes_read(mirror_.tensors().front().device) - bytes_read(mirror_.tensors().back().device));
+      }
+      if (tracing) {
+        trace({.kind = "op", .lane = lane, .what = name_, .nbytes = nbytes, .shapes = shapes_, .causal = causal_});
+      }
     }
     if (syncs_) host_wait(clocks[lane], lane, name_.c_str());
+  }
+
+  // These read no more of their first argument than they return.
+  bool picks_elements() const {
+    return name_ == "aten::index_select" || name_ == "aten::index" || name_ == "aten::gather" ||
+           name_ == "aten::nll_loss_forward";
   }
 
   c10::IValue& argument(size_t index) {
@@ -117,9 +124,32 @@ class Launch {
   Mirror mirror_;
   std::optional<Device> device_;
   bool syncs_ = false;  // the host needs a value from the device to finish this op
+  std::optional<at::Generator> generator_;
+  bool causal_ = false;
   std::string shapes_;
 };
 
-inline void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) { Launch(op, *stack).run(); }
+inline void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  Overhead overhead;
+  Launch(op, *stack).run();
+}
+
+// Accounts for a kernel that a library would launch by itself, and computes nothing.
+inline void launch_foreign(std::string name, at::TensorList read, at::TensorList written) {
+  Lock lock;
+  Entry entry{.kind = "op", .lane = current_lane(written[0].get_device()), .what = name};
+  Moment when = enqueue(entry.lane);
+  Mirror mirror;
+  for (auto& tensor : read) mirror.to_cpu(tensor, /*written=*/false);
+  for (auto& tensor : written) mirror.to_cpu(tensor, /*written=*/true);
+  for (auto& pair : mirror.tensors()) {
+    TORCH_CHECK(pair.device.device() == written[0].device(), name, " was given tensors of two devices");
+    touch(pair.device, when, pair.written, "a library's kernel");
+    entry.nbytes += bytes_read(pair.device);
+    append_shape(entry.shapes, pair.device);
+  }
+  TORCH_CHECK(std::ranges::none_of(read, &Tensor::is_cpu), name, " was given a tensor of the host");
+  trace(entry);
+}
 
 }  // namespace vdev

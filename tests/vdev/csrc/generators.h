@@ -39,6 +39,13 @@ inline at::Generator new_generator(int device) {
   return at::make_generator<Generator>(device, at::detail::createCPUGenerator());
 }
 
+// Stands for the draws of a kernel that was skipped, so that its use of the generator can be noticed.
+inline void move_on(at::Generator generator) {
+  at::Generator& cpu = generator.get<Generator>()->cpu;
+  std::lock_guard lock(cpu.mutex());
+  cpu.get<at::CPUGeneratorImpl>()->random();
+}
+
 inline at::Generator default_generator(int64_t device) { return default_generators.at(device); }
 
 }  // namespace vdev

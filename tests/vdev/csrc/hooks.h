@@ -33,8 +33,10 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
+    Overhead overhead;
     c10::DataPtr resized = adopt(fresh_bytes(size), storage.device().index());
-    if (size_t kept = std::min(size, storage.nbytes())) std::memcpy(resized.get(), storage.data(), kept);
+    size_t kept = std::min(size, storage.nbytes());
+    if (kept && !(shapes_only && kept >= kLarge)) std::memcpy(resized.get(), storage.data(), kept);
     storage.set_data_ptr_noswap(std::move(resized));
     storage.set_nbytes(size);
   }

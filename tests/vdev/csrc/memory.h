@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 
+#include "blank.h"
 #include "faults.h"
 #include "races.h"
 #include "trace.h"
@@ -34,6 +35,7 @@ struct Block {
 };
 
 inline void release(void* context) {
+  Overhead overhead;
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   Lock lock;
   if (block->device == kHost) {
@@ -69,11 +71,13 @@ inline c10::DataPtr adopt(c10::Storage bytes, int device) {
 }
 
 inline c10::Storage fresh_bytes(size_t size) {
-  c10::Storage bytes(c10::Storage::use_byte_size_t(), size, c10::GetDefaultCPUAllocator(),
-                     /*resizable=*/true);
-  if (size) std::memset(bytes.mutable_data(), kGarbage, size);
+  c10::Storage bytes(c10::Storage::use_byte_size_t(), size, c10::GetCPUAllocator(), /*resizable=*/true);
+  if (size && !shapes_only) std::memset(bytes.mutable_data(), kGarbage, size);
   return bytes;
 }
+
+// An expanded tensor has fewer bytes than elements.
+inline size_t bytes_read(const Tensor& tensor) { return std::min(tensor.nbytes(), tensor.storage().nbytes()); }
 
 // Tells a tensor's block of a kernel's read or write. Call with the lock held.
 inline void touch(const Tensor& tensor, Moment when, bool write, const char* op) {
@@ -92,7 +96,11 @@ inline void record_use(const c10::DataPtr& pointer, const Stream& stream) {
 }
 
 struct DeviceMemory final : c10::DeviceAllocator {
-  c10::DataPtr allocate(size_t size) override { return adopt(fresh_bytes(size), current_device); }
+  c10::DataPtr allocate(size_t size) override {
+    Overhead overhead;
+    return adopt(fresh_bytes(size), current_device);
+  }
+
   void copy_data(void* to, const void* from, size_t size) const override { std::memcpy(to, from, size); }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
@@ -126,6 +134,7 @@ struct DeviceMemory final : c10::DeviceAllocator {
 
 struct PinnedMemory final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
+    Overhead overhead;
     auto* block = new Block{fresh_bytes(size), kHost};
     void* data = block->bytes.mutable_data();
     Lock lock;

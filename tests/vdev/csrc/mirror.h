@@ -31,6 +31,7 @@ class Mirror {
         return pair.cpu;
       }
     }
+    check_storage(tensor);
     tensors_.push_back({tensor, with_layout_of(tensor, to_cpu(tensor.storage()), DispatchKey::CPU), written});
     return tensors_.back().cpu;
   }
@@ -69,6 +70,14 @@ class Mirror {
   }
 
  private:
+  // A GPU would make an illegal access, and the CPU's kernel would crash the process.
+  static void check_storage(const Tensor& tensor) {
+    size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                     tensor.storage_offset());
+    TORCH_CHECK(needed <= tensor.storage().nbytes(), "vdev error: a tensor of shape ", tensor.sizes(),
+                " needs ", needed, " bytes, but its storage was resized to ", tensor.storage().nbytes());
+  }
+
   static Tensor with_layout_of(const Tensor& like, c10::Storage storage, DispatchKey key) {
     auto made =
         at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());
@@ -84,7 +93,7 @@ class Mirror {
     }
     c10::DataPtr borrowed(const_cast<void*>(storage.data()), Device(c10::kCPU));
     c10::Storage cpu(c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed),
-                     c10::GetDefaultCPUAllocator(), /*resizable=*/true);
+                     c10::GetCPUAllocator(), /*resizable=*/true);
     return storages_.emplace_back(storage, cpu).second;
   }
 

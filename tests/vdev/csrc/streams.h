@@ -9,6 +9,9 @@
 
 namespace vdev {
 
+// While it is set, this gives the seconds between two recordings, in place of the clock on the wall.
+inline std::atomic<double (*)(int64_t, int64_t)> event_timer = nullptr;
+
 struct Event {
   Clock clock;
   Lane lane;
@@ -82,6 +85,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     auto *start = static_cast<Event*>(first), *end = static_cast<Event*>(second);
     TORCH_CHECK(start && end && start->timed && end->timed,
                 "Both events must be recorded with enable_timing=True.");
+    if (auto timer = event_timer.load()) {
+      Overhead overhead;
+      return 1000 * timer(start->id, end->id);
+    }
     return std::chrono::duration<double, std::milli>(end->recorded_at - start->recorded_at).count();
   }
 

@@ -1,4 +1,5 @@
-// The log behind vdev.trace(): one JSON object a line, with the fields of Entry in _trace.py.
+// The log behind vdev.trace(): a line holds the host's nanoseconds, and then a JSON object with the other
+// fields of Entry in _trace.py.
 #pragma once
 
 #include <vector>
@@ -15,6 +16,8 @@ struct Entry {
   int64_t nbytes = 0;
   std::string source, target;
   std::string shapes;  // "[2, 3], [3]"
+  bool causal = false, pageable = false;
+  int64_t backlog = 0;
 };
 
 inline std::atomic<bool> tracing = false;
@@ -41,7 +44,10 @@ inline void trace(const Entry& entry) {
   field("nbytes", std::to_string(entry.nbytes));
   field("shapes", "[" + entry.shapes + "]");
   if (entry.event >= 0) field("event", std::to_string(entry.event));
-  trace_lines.push_back(line + "}");
+  if (entry.causal) field("causal", "true");
+  if (entry.pageable) field("pageable", "true");
+  if (entry.backlog) field("backlog", std::to_string(entry.backlog));
+  trace_lines.push_back(std::to_string(Overhead::take_host_time()) + " " + line + "}");
 }
 
 inline void append_shape(std::string& shapes, const Tensor& tensor) {
