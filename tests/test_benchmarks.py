@@ -13,6 +13,7 @@ import torch
 from benchmarks.speed import check, compare, emulated
 from benchmarks.speed.cli import main
 from benchmarks.speed.processes import Processes
+from benchmarks.speed.rehearsal import Rehearsal
 from benchmarks.speed.timing import alternate, ratio, spread
 from benchmarks.speed.torch_contender import best_balance
 from benchmarks.speed.torch_rank import Stage
@@ -77,11 +78,17 @@ def test_all_contenders_agree_with_the_plain_model_and_are_charted(run, results,
     assert set(scoring["contenders"]) == set(compare.DEFAULT)
     assert len(training["contenders"]["torch"]["trial"]) == 5
 
-    capsys.readouterr()
+    assert capsys.readouterr().err.count("FSDP2") == 2  # each workload's table, as it came
     assert main(["chart", "--json", str(results), "--output", str(tmp_path / "speed.svg")]) == 0
     assert "geometric mean" in capsys.readouterr().out
     words = list(ElementTree.parse(tmp_path / "speed.svg").getroot().itertext())
     assert words.count("torch pipelining") == 2
+
+
+def test_a_rehearsal_counts_each_activation_once_each_way(virtual):
+    workload = WORKLOADS["transformer"]("quick", 2)
+    ids, width = workload.batch["input_ids"], workload.model().embedding.embedding_dim
+    assert Rehearsal().traffic("transformer", "quick", 2, 2) == 2 * ids.numel() * width * 4 + ids.nbytes
 
 
 def test_a_wrong_gradient_fails_the_run_and_is_not_charted(run, results, tmp_path, monkeypatch, capsys):
@@ -97,8 +104,8 @@ def test_a_wrong_gradient_fails_the_run_and_is_not_charted(run, results, tmp_pat
 
 def test_contenders_run_on_accelerators(run, virtual):
     for record in run("compare --workload transformer scoring --chunks 2 --devices vdev:0,vdev:1"):
-        assert set(record["skipped"]) == {"torch"}
-        assert set(compare.DEFAULT) - set(record["contenders"]) == {"torch"}
+        assert set(record["skipped"]) == {"torch", "fsdp"}
+        assert set(compare.DEFAULT) - set(record["contenders"]) == {"torch", "fsdp"}
 
 
 @pytest.mark.parametrize("name", ["distilgpt2", "lora", "encoder-decoder"])

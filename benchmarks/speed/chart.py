@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Iterator
-from html import escape
 
 from benchmarks.speed.tables import Record, label, speed
 from benchmarks.speed.timing import Spread
+from benchmarks.svg import FAINT, INK, RULE, picture, text
 
 COLUMNS, MARGIN, GUTTER, TOP = 2, 28, 36, 92
 NAMES, BARS, VALUES = 150, 232, 36  # the widths of a panel's parts
@@ -16,7 +16,6 @@ HEADING, ROW, GAP = 46, 21, 34
 PANEL = NAMES + BARS + VALUES
 WIDTH = 2 * MARGIN + COLUMNS * PANEL + (COLUMNS - 1) * GUTTER
 
-INK, FAINT, RULE = "#1f2937", "#6b7280", "#e5e7eb"
 OURS, NAMED, TORCH, OTHER = "#2563eb", "#93b4f5", "#f08a4b", "#c3c9d2"
 
 
@@ -35,8 +34,8 @@ def draw(section: Record) -> str:
         "pipehelper, by measured work; the other runs with its defaults.",
     ]
     parts = [
-        _text(MARGIN, 38, "Speed, as a share of the ceiling", size=19, weight=600),
-        _text(MARGIN, 59, f"{section['machine']}; {section['chunks']} chunks", size=12.5, fill=FAINT),
+        text(MARGIN, 38, "Speed, as a share of the ceiling", size=19, weight=600),
+        text(MARGIN, 59, f"{section['machine']}; {section['chunks']} chunks", size=12.5, fill=FAINT),
     ]
     y = bottom = TOP
     for index, (record, bars) in enumerate(panels):
@@ -46,19 +45,10 @@ def draw(section: Record) -> str:
     x, y = MARGIN + len(panels) % COLUMNS * (PANEL + GUTTER), y if len(panels) % COLUMNS else bottom
     for note in notes:  # in the spare panel, if there is one
         for line in textwrap.wrap(note, (WIDTH - MARGIN - x) // 6):
-            parts.append(_text(x, y := y + 16, line, size=11.5, fill=FAINT))
+            parts.append(text(x, y := y + 16, line, size=11.5, fill=FAINT))
         y += 8
-    height = max(bottom, y + 12)
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
-            f'viewBox="0 0 {WIDTH} {height}" font-family="Helvetica, Arial, sans-serif" role="img">',
-            "<title>Speed of each contender on each workload, as a share of the ceiling</title>",
-            f'<rect width="{WIDTH}" height="{height}" rx="8" fill="#fff"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
+    title = "Speed of each contender on each workload, as a share of the ceiling"
+    return picture(WIDTH, max(bottom, y + 12), title, parts)
 
 
 def _bars(record: Record) -> dict[str, Spread]:
@@ -72,37 +62,24 @@ def _panel(left: int, top: int, record: Record, bars: dict[str, Spread], end: fl
         return round(left + NAMES + BARS * share / end, 1)
 
     first, last = top + HEADING - 6, top + HEADING + ROW * len(bars) - 2
-    yield _text(left, top + 12, record["name"], size=14, weight=600)
-    yield _text(left, top + 29, record["title"], size=11.5, fill=FAINT)
+    yield text(left, top + 12, record["name"], size=14, weight=600)
+    yield text(left, top + 29, record["title"], size=11.5, fill=FAINT)
     step = 2.0 ** math.ceil(math.log2(end / 6))
     for tick in sorted({1.0, *(step * index for index in range(int(end / step) + 1))}):
         style = f'stroke="{INK}" stroke-dasharray="3 3"' if tick == 1 else f'stroke="{RULE}"'
         yield f'<path d="M{x(tick)} {first}V{last}" {style}/>'
-        yield _text(x(tick), last + 13, "ceiling" if tick == 1 else f"{tick:g}", 10, FAINT, "middle")
+        yield text(x(tick), last + 13, "ceiling" if tick == 1 else f"{tick:g}", 10, FAINT, "middle")
     for row, (name, share) in enumerate(bars.items()):
         y, weight = top + HEADING + ROW * row + 8, 600 if name == "pipehelper" else 400
-        yield _text(x(0) - 8, y + 4, label(name), anchor="end", weight=weight)
+        yield text(x(0) - 8, y + 4, label(name), anchor="end", weight=weight)
         length = round(x(share.median) - x(0), 1)
         yield f'<rect x="{x(0)}" y="{y - 7}" width="{length}" height="14" rx="2" fill="{_colour(name)}"/>'
         whisker = f"M{x(share.low)} {y - 3}v6m0 -3H{x(share.high)}m0 -3v6"
         yield f'<path d="{whisker}" stroke="{INK}" fill="none"/>'
-        yield _text(left + PANEL, y + 4, f"{share.median:.2f}", anchor="end", weight=weight)
+        yield text(left + PANEL, y + 4, f"{share.median:.2f}", anchor="end", weight=weight)
 
 
 def _colour(name: str) -> str:
     if label(name).startswith("pipehelper"):
         return OURS if name == "pipehelper" else NAMED
     return TORCH if name.startswith("torch") else OTHER
-
-
-def _text(
-    x: float,
-    y: float,
-    words: str,
-    size: float = 12,
-    fill: str = INK,
-    anchor: str = "start",
-    weight: int = 400,
-) -> str:
-    style = f'font-size="{size}" font-weight="{weight}" fill="{fill}" text-anchor="{anchor}"'
-    return f'<text x="{x}" y="{y}" {style}>{escape(words)}</text>'

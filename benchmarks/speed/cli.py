@@ -55,6 +55,7 @@ def _run(options: Namespace, kept: dict[str, Any], command: str) -> int:
             records.append(record)
             what = (str(record[key]) for key in ("name", "workers", "schedule", "chunks") if key in record)
             print(f"{time.monotonic() - start:4.0f} s  done: {' '.join(what)}", file=sys.stderr)
+            print(f"\n{tables.interim(options.command, record)}\n", file=sys.stderr)
             if options.json:  # now, so that an interruption loses little
                 options.json.write_text(json.dumps(kept, indent=1) + "\n")
     print(tables.markdown(options.command, section))
@@ -115,10 +116,11 @@ def _parser() -> ArgumentParser:
         text = f"any of {', '.join(choices)}; default: {words}"
         sub.add_argument(flag, nargs="+", choices=list(choices), default=names, metavar="NAME", help=text)
 
-    sub = measuring("compare", 4, list(WORKLOADS))
+    sub = measuring("compare", 3, list(WORKLOADS))
     several(sub, "--contender", compare.CONTENDERS, f"{' '.join(compare.DEFAULT)}, and 1f1b on transformer")
     several(sub, "--torch-schedule", torch_contender.SCHEDULES, "all that apply; the fastest competes")
     sub.add_argument("--chunks", type=count, default=8, help="the batch grows with them; default: 8")
+    sub.add_argument("--traffic", action="store_true", help="also count the bytes that pass between devices")
 
     sub = measuring("emulated", 7)
     sub.add_argument("--workers", type=count, nargs="+", default=[4, 8], help="default: 4 8")

@@ -8,16 +8,20 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import Any
 
-from benchmarks.speed import check, contenders, machine, torch_contender
+from benchmarks.speed import check, contenders, fsdp, machine, torch_contender
 from benchmarks.speed.contenders import Contender, DoesNotApply
 from benchmarks.speed.processes import Processes
-from benchmarks.speed.timing import alternate
+from benchmarks.speed.rehearsal import Rehearsal
+from benchmarks.speed.timing import WARMUP, alternate
+from benchmarks.speed.torch_rank import Rank
 from benchmarks.speed.workloads import WORKLOADS, Workload
 from pipehelper import schedules
 
-DEFAULT = ("pipehelper", "tuned", "torch", "plain", "parlai", "one-at-a-time", "ceiling")
+DEFAULT = ("pipehelper", "tuned", "torch", "fsdp", "plain", "parlai", "one-at-a-time", "ceiling")
 CONTENDERS = (*DEFAULT, "torch-padded", *schedules.NAMES)
 
+# A trial's winner is warm already, and a contender that measures nothing needs one step.
+_WARMUPS = {"tuned": 0, "torch": 0, "torch-padded": 0, "fsdp": 1, "plain": 1, "parlai": 1, "ceiling": 1}
 _PADDING = {"torch": "; pads only what it sends", "torch-padded": "; all chunks padded to the longest row"}
 
 
@@ -27,7 +31,10 @@ def measure(options: Namespace) -> Iterator[dict[str, Any]]:
 
         @cache  # started when first needed, and kept for all workloads
         def ranks(entrant: str) -> Processes:
-            return stack.enter_context(torch_contender.start_ranks(options.devices))
+            if entrant == "rehearsal":
+                return stack.enter_context(Processes([Rehearsal]))
+            kind = fsdp.ShardedRank if entrant == "fsdp" else Rank
+            return stack.enter_context(torch_contender.start_ranks(options.devices, kind))
 
         for name in options.workload:
             yield _contest(name, options, ranks)
@@ -46,8 +53,15 @@ def _contest(name: str, options: Namespace, ranks: Callable[[str], Processes]) -
                         raise DoesNotApply("the rows have one length")
                     ranks(entrant).call("load", name, options.size, options.chunks, entrant == "torch")
                     candidates = torch_contender.setups(workload, devices, options.torch_schedule)
-                    field[entrant], trial = torch_contender.fastest(ranks(entrant), candidates)
+                    field[entrant], trial = torch_contender.fastest(
+                        ranks(entrant), candidates, options.rounds
+                    )
                     entries[entrant] = {"trial": trial}
+                elif entrant == "fsdp":
+                    if workload.count % len(devices):
+                        raise DoesNotApply("its ranks need equal numbers of chunks")
+                    field[entrant] = fsdp.contender(ranks(entrant), name, options.size, options.chunks)
+                    entries[entrant] = {}
                 else:
                     field[entrant] = stack.enter_context(_in_this_process(entrant, workload, options))
                     entries[entrant] = {}
@@ -55,11 +69,18 @@ def _contest(name: str, options: Namespace, ranks: Callable[[str], Processes]) -
                 skipped[entrant] = str(reason)
         expected = check.reference(workload, devices[0])
         steps = {entrant: contender.step for entrant, contender in field.items()}
-        alternate({key: step for key, step in steps.items() if not entries[key].get("trial")}, rounds=0)
-        seconds = alternate(steps, options.rounds, warmup=0)  # a trial's winner was warm already
+        for entrant, step in steps.items():
+            for _ in range(_WARMUPS.get(entrant, WARMUP)):
+                step()
+        seconds = alternate(steps, options.rounds, warmup=0)
         for entrant, contender in field.items():
             error = check.error(contender.result(), expected)  # of the last timed step
             entries[entrant] |= {"seconds": seconds[entrant], "error": error, "note": contender.note()}
+            entries[entrant]["bytes"] = contender.traffic() if options.traffic else None
+    if options.traffic and "pipehelper" in entries:
+        (entries["pipehelper"]["bytes"],) = ranks("rehearsal").call(
+            "traffic", name, options.size, options.chunks, len(devices)
+        )
     for entrant in entries.keys() & _PADDING if workload.ragged else ():
         entries[entrant]["note"] += _PADDING[entrant]
     return {"name": name, "title": workload.title, "contenders": entries, "skipped": skipped}
@@ -71,7 +92,7 @@ def _in_this_process(
     devices = options.devices
     match entrant:
         case "tuned":
-            return contenders.tuned(workload, devices)
+            return contenders.tuned(workload, devices, options.rounds)
         case "plain":
             return contenders.plain(workload, devices[0], machine.cores())
         case "parlai":

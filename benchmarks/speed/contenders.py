@@ -20,11 +20,15 @@ from pipehelper import Chunks, Pipeline, PipelineHelper
 
 
 class Contender(NamedTuple):
-    """`step` returns when the devices are done. `result` is the last step's gradients or scores."""
+    """`step` returns when the devices are done. `result` is the last step's gradients or scores.
+
+    `traffic` gives the bytes that pass between devices in a step, if they are known. It may run a step.
+    """
 
     step: Callable[[], object]
     result: Callable[[], Named]
     note: Callable[[], str] = str
+    traffic: Callable[[], float | None] = lambda: None
 
 
 class DoesNotApply(Exception):
@@ -54,14 +58,14 @@ def pipelined(
 
 
 @contextmanager
-def tuned(workload: Workload, devices: Sequence[torch.device]) -> Iterator[Contender]:
+def tuned(workload: Workload, devices: Sequence[torch.device], rounds: int) -> Iterator[Contender]:
     """pipehelper with the care that torch gets: cut by measured work, under the winner of a trial."""
     with ExitStack() as stack:
         field = {
             schedule: stack.enter_context(pipelined(workload, devices, schedule, measured=True))
             for schedule in ("auto", "interleaved", "zb-v")  # one for each layout
         }
-        winner, _ = hold_trial({name: entrant.step for name, entrant in field.items()}, WARMUP)
+        winner, _ = hold_trial({name: entrant.step for name, entrant in field.items()}, rounds, WARMUP)
         yield field[winner]
 
 

@@ -16,6 +16,7 @@ _LABELS = {
     "pipehelper": "pipehelper",
     "torch": "torch pipelining",
     "torch-padded": "torch pipelining, padded",
+    "fsdp": "FSDP2",
     "plain": "plain PyTorch",
     "parlai": "ParlAI's loop",
     "one-at-a-time": "one device at a time",
@@ -50,16 +51,30 @@ def markdown(command: str, section: Record) -> str:
     return "\n\n".join(filter(None, [*TABLES[command](section["records"]), method]))
 
 
+def interim(command: str, record: Record) -> str:
+    """The tables of one record, to print while the others are measured."""
+    return "\n\n".join(filter(None, TABLES[command]([record])))
+
+
 def _compare(records: Sequence[Record]) -> Iterator[str]:
     for record in records:
         yield f"**{record['name']}**: {record['title']}"
         yield _table(
-            ["contender", "seconds a step", "share of the ceiling", "against torch", "error", "setup"],
+            [
+                "contender",
+                "seconds a step",
+                "share of the ceiling",
+                "against torch",
+                "MiB moved",
+                "error",
+                "setup",
+            ],
             (
                 [
                     label(entrant),
                     f"{spread(entry['seconds']):.3f}",
                     *(_versus(record, entrant, other) for other in ("ceiling", "torch")),
+                    "" if entry.get("bytes") is None else f"{entry['bytes'] / MIB:.2f}",
                     _error(entry),
                     entry["note"],
                 ]

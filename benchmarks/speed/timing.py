@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 WARMUP = 3  # the auto schedule measures during two steps, and plans before the third
-_TRIAL_ROUNDS = 4
+_MOST_TRIAL_ROUNDS = 4
 
 
 class Spread(NamedTuple):
@@ -68,7 +68,12 @@ def alternate(
     return seconds
 
 
-def hold_trial(runs: Mapping[str, Callable[[], object]], warmup: int) -> tuple[str, dict[str, list[float]]]:
-    """The fastest run's name, and all times. Noise only adds time, so each is judged by its best of a few."""
-    trial = alternate(runs, _TRIAL_ROUNDS, warmup=warmup)
+def hold_trial(
+    runs: Mapping[str, Callable[[], object]], rounds: int, warmup: int
+) -> tuple[str, dict[str, list[float]]]:
+    """The fastest run's name, and all times. Noise only adds time, so each is judged by its best of a few.
+
+    `rounds` are those of the contest that follows. A short contest gets a short trial.
+    """
+    trial = alternate(runs, min(_MOST_TRIAL_ROUNDS, -(-rounds // 2)), warmup=warmup)
     return min(trial, key=lambda name: min(trial[name])), trial

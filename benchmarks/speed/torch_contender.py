@@ -36,7 +36,7 @@ _FORWARD_ONLY = ("GPipe", "Interleaved1F1B")  # one for each layout; ZBVZeroBubb
 
 
 @contextmanager
-def start_ranks(devices: Sequence[torch.device]) -> Iterator[Processes]:
+def start_ranks(devices: Sequence[torch.device], kind: type = Rank) -> Iterator[Processes]:
     """A process for each device, on loopback: gloo for CPUs, NCCL for CUDA."""
     kinds = {device.type for device in devices}
     if len(devices) < 2 or len(kinds) > 1 or not kinds <= set(dist.Backend.default_device_backend_map):
@@ -45,7 +45,7 @@ def start_ranks(devices: Sequence[torch.device]) -> Iterator[Processes]:
         raise DoesNotApply("its ranks cannot share an accelerator")
     with (
         tempfile.TemporaryDirectory() as folder,
-        Processes([partial(Rank, rank, devices, f"{folder}/store") for rank in range(len(devices))]) as ranks,
+        Processes([partial(kind, rank, devices, f"{folder}/store") for rank in range(len(devices))]) as ranks,
     ):
         yield ranks
 
@@ -97,12 +97,16 @@ def best_balance(
     return tuple(b - a for a, b in pairwise([*best, len(both)]))
 
 
-def fastest(ranks: Processes, candidates: Sequence[Setup]) -> tuple[Contender, dict[str, list[float]]]:
+def fastest(
+    ranks: Processes, candidates: Sequence[Setup], rounds: int
+) -> tuple[Contender, dict[str, list[float]]]:
     """The winner among schedules for the workload that the ranks have loaded, and the times of the trial."""
     named = {setup.schedule: setup for setup in candidates}
     for setup in candidates:
         ranks.call("prepare", setup, True)
-    winner, trial = hold_trial({name: partial(ranks.call, "step", s) for name, s in named.items()}, warmup=1)
+    winner, trial = hold_trial(
+        {name: partial(ranks.call, "step", s) for name, s in named.items()}, rounds, warmup=1
+    )
     return contender(ranks, named[winner]), trial
 
 
@@ -112,6 +116,7 @@ def contender(ranks: Processes, setup: Setup) -> Contender:
         partial(ranks.call, "step", setup),
         lambda: [pair for part in ranks.call("result") for pair in part],
         lambda: f"{setup.schedule}, pieces {'+'.join(map(str, setup.balance))}",
+        lambda: sum(ranks.call("traffic", setup)),
     )
 
 

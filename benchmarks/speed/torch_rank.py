@@ -18,6 +18,7 @@ from benchmarks.speed import machine
 from benchmarks.speed.check import Named, gradients
 from benchmarks.speed.footprint import Footprint
 from benchmarks.speed.pieces import Piece, State
+from benchmarks.speed.sent import bytes_sent
 from benchmarks.speed.workloads import WORKLOADS, moved, trim
 
 
@@ -56,18 +57,24 @@ class Stage(nn.Module):
         return state if state[1:] else state[0]
 
 
+def join_ranks(rank: int, devices: Sequence[torch.device], store: str) -> None:
+    """Make this process one of a group on loopback."""
+    device = devices[rank]
+    torch.set_num_threads(1)
+    for library in ("GLOO", "NCCL"):
+        os.environ[f"{library}_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=len(devices))
+
+
 class Rank:
     """Lives in a process of its own. All ranks get the same calls."""
 
     def __init__(self, rank: int, devices: Sequence[torch.device], store: str) -> None:
         self.rank, self.device = rank, devices[rank]
-        torch.set_num_threads(1)
-        for library in ("GLOO", "NCCL"):
-            os.environ[f"{library}_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        if self.device.type != "cpu":
-            torch.accelerator.set_device_index(self.device)
-        backend = dist.get_default_backend_for_device(self.device)
-        dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=len(devices))
+        join_ranks(rank, devices, store)
 
     def load(self, name: str, size: str, chunks: int, trims: bool, watched: bool = False) -> None:
         """Build a workload. `trims` spares stages a ragged chunk's padding; `watched` measures memory."""
@@ -125,6 +132,9 @@ class Rank:
             with torch.no_grad():
                 self.output = schedule.eval(*first, **self.inputs)
         machine.synchronize([self.device])
+
+    def traffic(self, setup: Setup) -> float:
+        return bytes_sent(lambda: self.step(setup))
 
     def result(self) -> Named:
         if self.workload.trains:

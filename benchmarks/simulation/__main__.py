@@ -1,0 +1,3 @@
+from benchmarks.simulation.cli import main
+
+main()
