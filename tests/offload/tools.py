@@ -31,11 +31,19 @@ def streaming(model, devices, layers=2, **options):
     return pipe
 
 
+def streamed_weights(pipe):
+    layers = map(pipe.model.get_submodule, pipe.plan.streamed)
+    return [weight for layer in layers for weight in layer.parameters() if weight.is_cpu]
+
+
 def allocated(devices):
     gc.collect()
     return [torch.accelerator.memory_allocated(device) for device in devices]
 
 
-def moved(log, source, target):
-    """The bytes of the logged copies between the host and the devices."""
-    return sum(entry.nbytes for entry in log if entry.kind == "copy" and (entry.source, entry.target) == (source, target))
+def uploaded(log):
+    return sum(entry.nbytes for entry in log if entry.crosses_a_link and entry.source == "cpu")
+
+
+def downloaded(log):
+    return sum(entry.nbytes for entry in log if entry.crosses_a_link and entry.target == "cpu")

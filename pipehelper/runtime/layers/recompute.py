@@ -22,7 +22,7 @@ from pipehelper.runtime.layers.replay_state import ReplayState
 from pipehelper.runtime.layers.surroundings import Surroundings
 from pipehelper.runtime.memory.clones import InputClones, for_replay
 
-Park = Callable[[Layer, Sequence[Tensor]], Callable[[], None]]
+Park = Callable[[Layer, Sequence[Tensor]], Callable[[], object]]
 """Takes the copies of a layer's inputs off its device, and returns what brings them back."""
 
 
@@ -64,7 +64,7 @@ class _Recomputation:
         call: LayerCall,
         state: ReplayState,
         arguments: Any,
-        unpark: Callable[[], None] | None,
+        unpark: Callable[[], object] | None,
     ) -> None:
         self._proceed, self._state, self._arguments, self._unpark = proceed, state, arguments, unpark
         self._first: LayerCall | None = call

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -17,7 +16,7 @@ from pipehelper.runtime.executor.timer import TurnTiming, start_timing, stop_tim
 from pipehelper.runtime.memory.links import Links
 from pipehelper.runtime.memory.parameters import ParameterStore
 from pipehelper.runtime.offload.mirrors import Mirror
-from pipehelper.runtime.offload.transfers import GradientDownload, TransferQueue
+from pipehelper.runtime.offload.transfers import TransferQueue, download_gradients
 from pipehelper.runtime.offload.twins import Twins
 from pipehelper.schedules.schedule import Kind, Turn
 
@@ -49,12 +48,6 @@ class StreamedStage:
         return [mirror for twins in self.twins.values() for mirror in twins.mirrors]
 
 
-class _Download(NamedTuple):
-    job: Future[torch.Event]
-    inputs: list[Mirror]
-    gradients: GradientDownload
-
-
 class Lane:
     """One worker's stages, in order. `record` is given the timing of each upload, if anybody wants those."""
 
@@ -71,7 +64,7 @@ class Lane:
         self.stages: list[StreamedStage] = []
         self._lock = threading.RLock()  # a chunk that leaves its path works outside its turns
         self._loaded: list[StreamedStage] = []
-        self._downloads: list[_Download] = []
+        self._downloads: list[tuple[Future[torch.Event], list[Mirror]]] = []
         self._at: tuple[StreamedStage, bool] | None = None
         self._laps = 0
 
@@ -110,8 +103,7 @@ class Lane:
                 stage.uploads = []
                 for twins in stage.twins.values():
                     twins.remove()
-                    for twin in twins.weights.values():
-                        twin.grad = None
+                    twins.take_gradients()
                 if not stage.users:  # else a thread is stuck in it
                     self._evict(stage)
 
@@ -148,17 +140,16 @@ class Lane:
         if stage in self._loaded:
             self._loaded.remove(stage)
         inputs = [mirror for mirror in stage.inputs if not mirror.is_saved]
-        gradients = GradientDownload(
-            [pair for twins in stage.twins.values() for pair in twins.weights.items()]
-        )
+        gradients = [pair for twins in stage.twins.values() for pair in twins.take_gradients()]
 
         def download() -> None:
             for mirror in inputs:
                 mirror.download()
-            gradients.run()
+            if gradients:
+                download_gradients(gradients)
 
         if inputs or gradients:
-            self._downloads.append(_Download(self._down.submit(download), inputs, gradients))
+            self._downloads.append((self._down.submit(download), inputs))
 
     def _evict(self, stage: StreamedStage) -> None:
         for mirror in (*stage.weights, *stage.inputs):
@@ -172,8 +163,7 @@ class Lane:
 
     def _finish_downloads(self) -> None:
         while self._downloads:
-            job, inputs, gradients = self._downloads.pop(0)
+            job, inputs = self._downloads.pop(0)
             self._down.finish(job)
             for mirror in inputs:
                 mirror.evict()
-            gradients.run_hooks()

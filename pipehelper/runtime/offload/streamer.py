@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
@@ -83,7 +84,7 @@ class StreamWeights(LayerHook):
         self._backward = _torch.NO_BACKWARD
         self._used: set[StreamedStage] = set()
 
-    def park(self, layer: Layer, inputs: Sequence[Tensor]) -> Callable[[], None]:
+    def park(self, layer: Layer, inputs: Sequence[Tensor]) -> Callable[[], object]:
         """Let a recomputed layer's copies of its inputs wait on the host. The result brings them back."""
         if layer.name not in self._streamer.places:
             return lambda: None
@@ -101,9 +102,8 @@ class StreamWeights(LayerHook):
             self._enter_backward(name)
         try:
             stage = self._enter(name, call.is_replay)
-            self._needed = None if call.is_replay else partial(self._enter_backward, name)
-            with stage.twins[name].installed():
-                output = proceed(call)
+            self._needed = None if call.is_replay else partial(self._before_node, name)
+            output = stage.twins[name].run(partial(proceed, call))
             self.after_autograd_function(output)
             return output
         finally:
@@ -129,12 +129,20 @@ class StreamWeights(LayerHook):
             lane.enter(stage, self, backward)
         return stage
 
-    def _enter_backward(self, name: str, *_: object) -> None:
+    def _enter_backward(self, name: str, *_: object) -> StreamedStage:
         if self._is_direct and (backward := _torch.backward_id()) not in (self._backward, _torch.NO_BACKWARD):
             self._backward = backward
             _torch.after_backward(_EndOfBackward(self, self._streamer))
-        stage = self._enter(name, backward=True)
-        if not _torch.backward_fills_every_grad() and any(x.requires_grad for x in stage.twins[name].weights):
+        return self._enter(name, backward=True)
+
+    def _before_node(self, name: str, *_: object) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{name} cannot be differentiated twice (create_graph=True) with offload=True: the second "
+                "pass would not find its weights and inputs on the device. Leave out one of the two."
+            )
+        twins = self._enter_backward(name).twins[name]
+        if not _torch.backward_fills_every_grad() and any(weight.requires_grad for weight in twins.weights):
             warn(_ONLY_BACKWARD)
 
 

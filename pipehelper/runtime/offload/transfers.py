@@ -6,15 +6,14 @@ thread that launches the device's work.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.runtime.offload.mirrors import PIECE_BYTES, pieces_of, pinned
+from pipehelper.runtime.offload.mirrors import pieces_of, pinned
 
 
 class TransferQueue:
@@ -51,55 +50,14 @@ class TransferQueue:
         return torch.accelerator.current_stream(self._stream.device)
 
 
-class GradientDownload:
-    """Takes the gradients of some twins, to add them to those of the host's parameters."""
-
-    def __init__(self, twins: Sequence[tuple[nn.Parameter, Tensor]]) -> None:
-        self._copies: list[tuple[Tensor, Tensor, bool]] = []  # from, to, and whether to add
-        self._hooked: list[tuple[nn.Parameter, Tensor]] = []
-        for weight, twin in twins:
-            gradient, twin.grad = twin.grad, None
-            if gradient is not None and weight.requires_grad:
-                self._plan(weight, gradient.to_dense())
-
-    def __bool__(self) -> bool:
-        return bool(self._copies)
-
-    def run(self) -> None:
-        """The job. While one half of a staging buffer fills, the host empties the other."""
-        if not self._copies:
-            return
-        size = min(PIECE_BYTES, max(source.nbytes for source, _, _ in self._copies))
-        halves = [pinned(size + -size % 16, torch.uint8) for _ in range(2)]
-        empty_other_half: Callable[[], object] = bool  # there is nothing in it yet
-        while self._copies:
-            source, target, adds = self._copies.pop()
-            for on_device, on_host in zip(pieces_of(source), pieces_of(target), strict=True):
-                halves.reverse()
-                staged = halves[0].view(source.dtype)[: len(on_device)].copy_(on_device, non_blocking=True)
-                arrival = torch.accelerator.current_stream(source.device).record_event()
-                empty_other_half()
-                arrival.synchronize()  # the gradient's memory is free to go after this
-                empty_other_half = partial(Tensor.add_ if adds else Tensor.copy_, on_host, staged)
-        empty_other_half()
-
-    def run_hooks(self) -> None:
-        """After the job: these gradients go through autograd, so that the hooks see them."""
-        for weight, gradient in self._hooked:
-            torch.autograd.backward([weight], [gradient])
-
-    def _plan(self, weight: nn.Parameter, gradient: Tensor) -> None:
-        gradient, earlier = gradient.to(weight.dtype), weight.grad
-        is_alike = earlier is None or (
-            earlier.layout is torch.strided
-            and (earlier.dtype, earlier.stride()) == (gradient.dtype, gradient.stride())
-        )
-        if is_alike and earlier is not None and not _torch.has_hooks(weight):
-            self._copies.append((gradient, earlier.data, True))
-            return
-        target = torch.empty_like(gradient, device="cpu")
-        self._copies.append((gradient, target, False))
-        if is_alike and not _torch.has_hooks(weight):
-            weight.grad = target
-        else:
-            self._hooked.append((weight, target))
+def download_gradients(gradients: list[tuple[nn.Parameter, Tensor]]) -> None:
+    """A job that adds each gradient to that of its parameter on the host. It frees them as it goes."""
+    staging = pinned(max(gradient.nbytes for _, gradient in gradients), torch.uint8)
+    while gradients:
+        weight, gradient = gradients.pop()
+        staged = staging[: gradient.nbytes].view(gradient.dtype).as_strided(gradient.shape, gradient.stride())
+        for on_device, on_host in zip(pieces_of(gradient), pieces_of(staged), strict=True):
+            on_host.copy_(on_device, non_blocking=True)
+        torch.accelerator.current_stream(gradient.device).synchronize()
+        # Autograd calls the hooks, and locks out a chunk whose loss uses the host's parameter itself.
+        torch.autograd.backward([weight], [staged.clone() if _torch.has_hooks(weight) else staged])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,24 +12,42 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.batch import snapshot
+from pipehelper.batch import map_tensors, snapshot, tensors
 from pipehelper.placement.quantised import is_bitsandbytes
+from pipehelper.runtime.memory.aliases import is_plain
 from pipehelper.runtime.offload.mirrors import Mirror
 
 _locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()  # calls may come from any thread
 
 
 class _Swap(NamedTuple):
-    """A parameter of `module`, or else another attribute of it, and what takes its place."""
+    """An attribute of `module`, and what takes its place."""
 
     module: nn.Module
     key: str
     original: Any
     twin: Any
 
-    @property
-    def table(self) -> dict[str, Any]:
-        return _torch.own_parameters(self.module) if isinstance(self.twin, Tensor) else vars(self.module)
+
+class _Parameters(dict[str, Any]):
+    """A module's table of parameters, in which only the thread that runs the layer finds the twins.
+
+    Another chunk's loss may be reading the model's parameters, and a twin would lose its memory under it.
+    """
+
+    def __init__(self, originals: dict[str, Any], twins: dict[str, Tensor]) -> None:
+        super().__init__(originals | twins)
+        self._originals, self._given = originals, originals | twins
+        self.thread: int | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        return (super() if self.thread == threading.get_ident() else self._originals).__getitem__(key)
+
+    def items(self) -> Any:
+        return (super() if self.thread == threading.get_ident() else self._originals).items()
+
+    def is_intact(self) -> bool:
+        return list(map(id, self.values())) == list(map(id, self._given.values()))
 
 
 class Twins:
@@ -48,38 +66,67 @@ class Twins:
         self._made: dict[Hashable, Tensor] = {}
         with self._lock, torch.inference_mode(False), _torch.no_function_modes():
             self._swaps = [swap for module in layer.modules() for swap in self._swaps_in(module)]
+            self._storages = set(map(_torch.storage_id, self._made.values()))
+        self._tables = [swap.twin for swap in self._swaps if swap.key == _torch.PARAMETERS]
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """A block in which the layer has them."""
-        versions, caches = list(map(_torch.version, self.weights.values())), torch.is_autocast_cache_enabled()
-        with self._lock:
-            try:
-                torch.set_autocast_cache_enabled(False)  # it would keep a cast of every layer's weights
-                for swap in self._swaps:
-                    swap.table[swap.key] = swap.twin
-                yield
-                is_intact = all(swap.table.get(swap.key) is swap.twin for swap in self._swaps)
-            finally:
-                torch.set_autocast_cache_enabled(caches)
-                self.remove()
-        if not is_intact or versions != list(map(_torch.version, self.weights.values())):
+    def run(self, layer: Callable[[], Any]) -> Any:
+        """Call the layer with the twins in place."""
+        versions = list(map(_torch.version, self.weights.values()))
+        with self._installed():
+            output = layer()
+        is_written = versions != list(map(_torch.version, self.weights.values()))
+        if is_written or not all(table.is_intact() for table in self._tables):
             raise RuntimeError(
                 f"{self._name} changes a weight in its forward pass, but that weight is streamed, so the "
                 "change would be lost. Make it a buffer, which stays on the device."
             )
+        with _torch.no_function_modes():
+            if not any(map(self._is_view, tensors(output))):
+                return output
+            return map_tensors(lambda x: x.clone() if self._is_view(x) else x, output)
+
+    def take_gradients(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """Those of the twins, each with the parameter that it belongs to."""
+        found = []
+        for weight, twin in self.weights.items():
+            gradient, twin.grad = twin.grad, None
+            if gradient is not None and weight.requires_grad:
+                found.append((weight, gradient.to_dense()))
+        return found
 
     def remove(self) -> None:
-        for swap in self._swaps:
-            if swap.table.get(swap.key) is swap.twin:
-                swap.table[swap.key] = swap.original
+        for module, key, original, twin in self._swaps:
+            if vars(module).get(key) is twin:
+                vars(module)[key] = original
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        caches = torch.is_autocast_cache_enabled()
+        with self._lock:
+            try:
+                torch.set_autocast_cache_enabled(False)  # it would keep a cast of every layer's weights
+                for table in self._tables:
+                    table.thread = threading.get_ident()
+                for module, key, _, twin in self._swaps:
+                    vars(module)[key] = twin
+                yield
+            finally:
+                torch.set_autocast_cache_enabled(caches)
+                self.remove()
+
+    def _is_view(self, tensor: Tensor) -> bool:
+        """Whether it would lose its memory with the twins."""
+        return is_plain(tensor) and _torch.storage_id(tensor) in self._storages
 
     def _swaps_in(self, module: nn.Module) -> Iterator[_Swap]:
-        on_host = {key: x for key, x in _torch.own_parameters(module).items() if x is not None and x.is_cpu}
-        for key, weight in on_host.items():
+        own = _torch.own_parameters(module)
+        on_host = {key: weight for key, weight in own.items() if weight is not None and weight.is_cpu}
+        for weight in on_host.values():
             if weight not in self.weights:
                 self.weights[weight] = self._twin_of(weight)
-            yield _Swap(module, key, weight, self.weights[weight])
+        if on_host:
+            twins = {key: self.weights[weight] for key, weight in on_host.items()}
+            yield _Swap(module, _torch.PARAMETERS, own, _Parameters(own, twins))
         for key, value in vars(module).items():
             # An 8-bit layer moves its weight into such an object of its own.
             if on_host and is_bitsandbytes(value) and not isinstance(value, Tensor | nn.Module):
