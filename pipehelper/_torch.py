@@ -613,17 +613,13 @@ def intercept_draws(choose: _ChooseGenerator) -> None:
 
 
 @cache
-def intercept_checkpoints(take_over: Callable[[Callable[..., Any]], Callable[..., Any] | None]) -> None:
-    """From now on, offer `take_over` the function of each checkpoint that would restore the generators.
-
-    If it returns another function, the checkpoint replays that one, and restores nothing.
-    """
+def intercept_checkpoints(change: Callable[[Callable[..., Any], bool], tuple[Any, bool]]) -> None:
+    """From now on, `change` may replace what a checkpoint replays, and its `preserve_rng_state`."""
 
     def offered(begin: Callable[..., Any]) -> Callable[..., Any]:
         def begin_checkpoint(*args: Any, **kwargs: Any) -> Any:
-            preserves = len(args) > 1 and args[1] and torch.is_grad_enabled()
-            if preserves and (function := take_over(args[0])) is not None:
-                args = (function, False, *args[2:])
+            if len(args) > 1 and torch.is_grad_enabled():
+                args = (*change(*args[:2]), *args[2:])
             return begin(*args, **kwargs)
 
         return begin_checkpoint

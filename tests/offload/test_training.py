@@ -184,25 +184,26 @@ def test_the_models_own_checkpoints(accelerators, where, reentrant):
 
 def test_a_layer_may_return_its_weight_and_have_any_layout(accelerators):
     class Layer(nn.Module):
-        def __init__(self):
+        def __init__(self, is_view):
             super().__init__()
+            self.is_view = is_view
             self.matrix, self.shift = nn.Parameter(torch.randn(32, 32).T / 8), nn.Parameter(torch.randn(32))
             self.scale, self.nothing = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.empty(0))
 
         def forward(self, x):
-            return (x @ self.matrix).tanh() * self.scale, self.shift[None]
+            return (x @ self.matrix).tanh() * self.scale, self.shift[None] if self.is_view else self.shift
 
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layers = nn.ModuleList(Layer() for _ in range(8))
+            self.layers = nn.ModuleList(Layer(index % 3) for index in range(8))
 
         def forward(self, x):
             shifts = []
             for layer in self.layers:
                 x, shift = layer(x)
                 shifts.append(shift)
-            return x + sum(shifts)
+            return x + sum(shift.sin() for shift in shifts)
 
     model = Model()
     loss, options = lambda model, x: model(x).square().mean(), room_for(2, model)

@@ -16,7 +16,7 @@ from pipehelper.runtime.layers.device_mode import gather_for_functions
 from pipehelper.runtime.layers.generators import generators_of
 from pipehelper.runtime.memory.links import Links
 from pipehelper.runtime.memory.parameters import ParameterStore
-from pipehelper.runtime.offload.scaler import make_scalers_wait_for_the_host
+from pipehelper.runtime.memory.scaler import let_scalers_span_devices
 from pipehelper.runtime.offload.streamer import Streamer
 from pipehelper.runtime.probe.cache import FactsCache
 from pipehelper.runtime.timing.scheduler import Scheduler
@@ -70,6 +70,7 @@ class Instrumentation(Stored):
         self.moves = set(stage_devices) != {CPU}
         if self.moves:
             gather_for_functions()
+            let_scalers_span_devices()
         self.serves_direct_calls = self.moves or recomputes
         self.modules: dict[weakref.ref[nn.Module], Layer | None] = {}
         self.wrapped: dict[weakref.ref[nn.Module], torch.device] = {}
@@ -88,7 +89,6 @@ class Instrumentation(Stored):
         self.modules[weakref.ref(module)] = layer
         if layer is not None and layer.streamed_by is not None:
             self.streams = True
-            make_scalers_wait_for_the_host()
         if layer is not None and weights_on is not None:
             self._weights_on[weakref.ref(module)] = weights_on
             self._one_on_each_device[weights_on] = weakref.ref(module)

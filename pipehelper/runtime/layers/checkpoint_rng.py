@@ -21,7 +21,12 @@ from pipehelper.runtime.layers.rng import rng_of
 
 
 def intercept_checkpoints() -> None:
-    _torch.intercept_checkpoints(_take_over)
+    _torch.intercept_checkpoints(_change)
+
+
+def _change(function: Callable[..., Any], preserves: bool) -> tuple[Callable[..., Any], bool]:
+    replacement = _take_over(function) if preserves else None
+    return (function, preserves) if replacement is None else (replacement, False)
 
 
 def _take_over(function: Callable[..., Any]) -> Callable[..., Any] | None:

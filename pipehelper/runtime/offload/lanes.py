@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -19,6 +20,13 @@ from pipehelper.runtime.offload.mirrors import Mirror
 from pipehelper.runtime.offload.transfers import TransferQueue, download_gradients
 from pipehelper.runtime.offload.twins import Twins
 from pipehelper.schedules.schedule import Kind, Turn
+
+
+class _Transfer(NamedTuple):
+    """Holding the mirrors keeps their memory from being freed under the job's copies."""
+
+    job: Future[torch.Event]
+    mirrors: list[Mirror]
 
 
 class StreamedStage:
@@ -41,7 +49,7 @@ class StreamedStage:
         self.inputs: WeakSet[Mirror] = WeakSet()
         self.users: set[object] = set()
         self.will_go_back = False
-        self.uploads: list[Future[torch.Event]] = []
+        self.uploads: list[_Transfer] = []
 
     @property
     def weights(self) -> list[Mirror]:
@@ -64,7 +72,7 @@ class Lane:
         self.stages: list[StreamedStage] = []
         self._lock = threading.RLock()  # a chunk that leaves its path works outside its turns
         self._loaded: list[StreamedStage] = []
-        self._downloads: list[tuple[Future[torch.Event], list[Mirror]]] = []
+        self._downloads: list[_Transfer] = []
         self._at: tuple[StreamedStage, bool] | None = None
         self._laps = 0
 
@@ -125,7 +133,8 @@ class Lane:
         if absent := [mirror for mirror in wanted if not mirror.is_resident]:
             for mirror in absent:
                 mirror.allocate()
-            stage.uploads.append(self._up.submit(partial(self._upload, stage.index, absent)))
+            job = self._up.submit(partial(self._upload, stage.index, absent))
+            stage.uploads.append(_Transfer(job, absent))
 
     def _upload(self, stage: int, mirrors: list[Mirror]) -> None:
         timing = self._record and start_timing(Turn(stage, Kind.UPLOAD, 0), self._worker, self._device)
@@ -149,7 +158,7 @@ class Lane:
                 download_gradients(gradients)
 
         if inputs or gradients:
-            self._downloads.append((self._down.submit(download), inputs))
+            self._downloads.append(_Transfer(self._down.submit(download), inputs))
 
     def _evict(self, stage: StreamedStage) -> None:
         for mirror in (*stage.weights, *stage.inputs):
@@ -158,7 +167,7 @@ class Lane:
 
     def _finish_uploads(self, stage: StreamedStage) -> None:
         for upload in stage.uploads:
-            self._up.finish(upload)
+            self._up.finish(upload.job)
         stage.uploads = []
 
     def _finish_downloads(self) -> None:

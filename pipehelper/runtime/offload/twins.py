@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +18,13 @@ from pipehelper.runtime.memory.aliases import is_plain
 from pipehelper.runtime.offload.mirrors import Mirror
 
 _locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()  # calls may come from any thread
+
+
+class _Running(threading.local):
+    twins: Twins | None = None
+
+
+_running = _Running()
 
 
 class _Swap(NamedTuple):
@@ -72,8 +79,8 @@ class Twins:
     def run(self, layer: Callable[[], Any]) -> Any:
         """Call the layer with the twins in place."""
         versions = list(map(_torch.version, self.weights.values()))
-        with self._installed():
-            output = layer()
+        _torch.intercept_checkpoints(_replayed_with_twins)
+        output = self.call_installed(layer)
         is_written = versions != list(map(_torch.version, self.weights.values()))
         if is_written or not all(table.is_intact() for table in self._tables):
             raise RuntimeError(
@@ -99,8 +106,9 @@ class Twins:
             if vars(module).get(key) is twin:
                 vars(module)[key] = original
 
-    @contextmanager
-    def _installed(self) -> Iterator[None]:
+    def call_installed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (outer := _running.twins) is self:
+            return function(*args, **kwargs)
         caches = torch.is_autocast_cache_enabled()
         with self._lock:
             try:
@@ -109,14 +117,16 @@ class Twins:
                     table.thread = threading.get_ident()
                 for module, key, _, twin in self._swaps:
                     vars(module)[key] = twin
-                yield
+                _running.twins = self
+                return function(*args, **kwargs)
             finally:
+                _running.twins = outer
                 torch.set_autocast_cache_enabled(caches)
                 self.remove()
 
     def _is_view(self, tensor: Tensor) -> bool:
         """Whether it would lose its memory with the twins."""
-        return is_plain(tensor) and _torch.storage_id(tensor) in self._storages
+        return is_plain(tensor.data) and _torch.storage_id(tensor) in self._storages
 
     def _swaps_in(self, module: nn.Module) -> Iterator[_Swap]:
         own = _torch.own_parameters(module)
@@ -131,7 +141,7 @@ class Twins:
             # An 8-bit layer moves its weight into such an object of its own.
             if on_host and is_bitsandbytes(value) and not isinstance(value, Tensor | nn.Module):
                 yield _Swap(module, key, value, snapshot(value, self._on_device))
-            # The layer is recomputed already, and a replay by its own checkpoint would not find the twins.
+            # The layer is recomputed already, so transformers' checkpoint would only run it a third time.
             elif key == "gradient_checkpointing" and value is True:
                 yield _Swap(module, key, True, False)
 
@@ -151,3 +161,9 @@ class Twins:
             self._made[key], mirror = Mirror.of(tensor, self._device)
             self.mirrors.append(mirror)
         return self._made[key]
+
+
+def _replayed_with_twins(function: Callable[..., Any], preserves: bool) -> tuple[Callable[..., Any], bool]:
+    """A checkpoint inside a layer runs its function again after the layer has returned."""
+    twins = _running.twins
+    return function if twins is None else partial(twins.call_installed, function), preserves
