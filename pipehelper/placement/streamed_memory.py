@@ -13,6 +13,9 @@ from pipehelper.placement.discover.parts import Part
 from pipehelper.placement.memory import Footprint, MemoryModel, Optimizer
 from pipehelper.placement.quantised import nbytes
 
+STAGING_BYTES = 32 * 2**20
+"""The pinned buffer through which each device's gradients come to the host."""
+
 
 class StreamedMemory:
     """A stage is a range of the parts, and a streamed layer is its index among them.
@@ -38,11 +41,6 @@ class StreamedMemory:
         self._sizes = {index: sum(map(nbytes, own)) for index, own in weights.items()}
         self._trained = {
             index: optimizer.gradients * sum(nbytes(weight) for weight in own if weight.requires_grad)
-            for index, own in weights.items()
-        }
-        # Gradients come to the host one at a time, through a pinned block, whose size is a power of two.
-        self._staging = {
-            index: max((1 << (nbytes(w) - 1).bit_length() for w in own if w.requires_grad), default=0)
             for index, own in weights.items()
         }
         self._parked = [
@@ -101,6 +99,7 @@ class StreamedMemory:
             weights += sum(size for size, _, _ in own)
             gradients += sum(size for _, size, _ in own)
             inputs += sum(size for _, _, size in own)
-            blocks = {self._staging[index] for stage in stages for index in stage if index in streamed}
-            staging += sum(blocks) if self._optimizer.gradients else 0
+            # A stage's gradient arrives whole before it is added to that of an earlier call.
+            largest = max((size for _, size, _ in own), default=0)
+            staging += largest and largest + STAGING_BYTES
         return Footprint(weights, gradients + staging, self._optimizer.state * gradients, inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -16,8 +16,9 @@ from pipehelper.runtime.config import Layer
 from pipehelper.runtime.executor.timer import TurnTiming, start_timing, stop_timing
 from pipehelper.runtime.memory.links import Links
 from pipehelper.runtime.memory.parameters import ParameterStore
+from pipehelper.runtime.offload.gradients import Gradient
 from pipehelper.runtime.offload.mirrors import Mirror
-from pipehelper.runtime.offload.transfers import TransferQueue, download_gradients
+from pipehelper.runtime.offload.transfers import TransferQueue
 from pipehelper.runtime.offload.twins import Twins
 from pipehelper.schedules.schedule import Kind, Turn
 
@@ -27,6 +28,7 @@ class _Transfer(NamedTuple):
 
     job: Future[torch.Event]
     mirrors: list[Mirror]
+    gradients: Sequence[Gradient] = ()
 
 
 class StreamedStage:
@@ -149,16 +151,10 @@ class Lane:
         if stage in self._loaded:
             self._loaded.remove(stage)
         inputs = [mirror for mirror in stage.inputs if not mirror.is_saved]
-        gradients = [pair for twins in stage.twins.values() for pair in twins.take_gradients()]
-
-        def download() -> None:
-            for mirror in inputs:
-                mirror.download()
-            if gradients:
-                download_gradients(gradients)
-
+        gradients = [gradient for twins in stage.twins.values() for gradient in twins.take_gradients()]
         if inputs or gradients:
-            self._downloads.append(_Transfer(self._down.submit(download), inputs))
+            job = self._down.submit(partial(_download, inputs, gradients))
+            self._downloads.append(_Transfer(job, inputs, gradients))
 
     def _evict(self, stage: StreamedStage) -> None:
         for mirror in (*stage.weights, *stage.inputs):
@@ -172,7 +168,16 @@ class Lane:
 
     def _finish_downloads(self) -> None:
         while self._downloads:
-            job, inputs = self._downloads.pop(0)
+            job, inputs, gradients = self._downloads.pop(0)
             self._down.finish(job)
             for mirror in inputs:
                 mirror.evict()
+            for gradient in gradients:
+                gradient.accumulate()
+
+
+def _download(inputs: Sequence[Mirror], gradients: Sequence[Gradient]) -> None:
+    for mirror in inputs:
+        mirror.download()
+    for gradient in gradients:
+        gradient.download()

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from pipehelper import _torch
+from pipehelper.placement.streamed_memory import STAGING_BYTES
 
-PIECE_BYTES = 32 * 2**20  # an activation that shares the link waits for one piece at most
+PIECE_BYTES = STAGING_BYTES  # an activation that shares the link waits for one piece at most
 _SPARE = 16  # pinned pieces exceed their contents by one part in this many at most
 
 

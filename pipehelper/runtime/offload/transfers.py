@@ -1,7 +1,6 @@
 """Copies between the host and one device, made by a thread and on a stream of their own.
 
-A copy of pageable memory blocks its thread, and so does adding a gradient to the host's. Neither may stop the
-thread that launches the device's work.
+A copy of pageable memory blocks its thread, and must not stop the one that launches the device's work.
 """
 
 from __future__ import annotations
@@ -10,10 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
-from torch import Tensor, nn
-
-from pipehelper import _torch
-from pipehelper.runtime.offload.mirrors import pieces_of, pinned
 
 
 class TransferQueue:
@@ -48,16 +43,3 @@ class TransferQueue:
 
     def _compute(self) -> torch.Stream:
         return torch.accelerator.current_stream(self._stream.device)
-
-
-def download_gradients(gradients: list[tuple[nn.Parameter, Tensor]]) -> None:
-    """A job that adds each gradient to that of its parameter on the host. It frees them as it goes."""
-    staging = pinned(max(gradient.nbytes for _, gradient in gradients), torch.uint8)
-    while gradients:
-        weight, gradient = gradients.pop()
-        staged = staging[: gradient.nbytes].view(gradient.dtype).as_strided(gradient.shape, gradient.stride())
-        for on_device, on_host in zip(pieces_of(gradient), pieces_of(staged), strict=True):
-            on_host.copy_(on_device, non_blocking=True)
-        torch.accelerator.current_stream(gradient.device).synchronize()
-        # Autograd calls the hooks, and locks out a chunk whose loss uses the host's parameter itself.
-        torch.autograd.backward([weight], [staged.clone() if _torch.has_hooks(weight) else staged])

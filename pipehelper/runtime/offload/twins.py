@@ -15,6 +15,7 @@ from pipehelper import _torch
 from pipehelper.batch import map_tensors, snapshot, tensors
 from pipehelper.placement.quantised import is_bitsandbytes
 from pipehelper.runtime.memory.aliases import is_plain
+from pipehelper.runtime.offload.gradients import Gradient
 from pipehelper.runtime.offload.mirrors import Mirror
 
 _locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()  # calls may come from any thread
@@ -92,13 +93,12 @@ class Twins:
                 return output
             return map_tensors(lambda x: x.clone() if self._is_view(x) else x, output)
 
-    def take_gradients(self) -> list[tuple[nn.Parameter, Tensor]]:
-        """Those of the twins, each with the parameter that it belongs to."""
+    def take_gradients(self) -> list[Gradient]:
         found = []
         for weight, twin in self.weights.items():
             gradient, twin.grad = twin.grad, None
             if gradient is not None and weight.requires_grad:
-                found.append((weight, gradient.to_dense()))
+                found.append(Gradient(weight, gradient.to_dense()))
         return found
 
     def remove(self) -> None:
