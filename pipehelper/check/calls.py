@@ -113,11 +113,15 @@ class CheckedCalls:
 
 
 def _spread_modules(engine: Engine) -> dict[int, str]:
-    """The names, by id, of the modules whose layers lie on several workers. Only their calls can overlap."""
+    """The names, by id, of the modules whose calls gain by a cut.
+
+    Those whose layers lie on several workers overlap. A plan that streams leaves room for small chunks only.
+    """
     workers: dict[str, set[int]] = {}
     for stage in engine.plan.stages:
         for name in stage.layers:
             while name:
                 name = name.rpartition(".")[0]
                 workers.setdefault(name, set()).add(stage.worker)
-    return {id(engine.model.get_submodule(name)): name for name, each in workers.items() if len(each) > 1}
+    names = (name for name, each in workers.items() if len(each) > 1 or engine.plan.streamed)
+    return {id(engine.model.get_submodule(name)): name for name in names}

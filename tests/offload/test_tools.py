@@ -64,6 +64,7 @@ def test_slices(accelerators, virtual, count):
 
 
 @pytest.mark.parametrize("method", quantised.METHODS)
+@torch.compiler.set_stance("force_eager")  # the portable kernels of bitsandbytes are compiled for each shape
 def test_qlora(tmp_path, accelerators, method):
     llama().save_pretrained(tmp_path)
     device, batch = accelerators[0], tiny.texts()

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from pipehelper import Pipeline, parallelize
 from tests.offload.tools import language_model, room_for, streamed_weights, streaming
 from tests.overlap import overlapping
+from tests.slices.tools import chunks_run
 from tests.support import (
     Block,
     assert_same_gradients,
@@ -63,6 +64,8 @@ def test_gradients_accumulate_over_calls(accelerators, way, count):
             language_loss(pipe if way == "pipe" else model, batch).backward()
         assert_same_gradients(model, reference)
     assert pipe.plan.streamed
+    with torch.no_grad(), chunks_run(pipe, 1 if way == "direct" else 3):
+        pipe(batch["ids"]) if way in ("pipe", "checked step") else model(batch["ids"])
     assert pipe.verify(batch, language_loss)
 
 
