@@ -14,6 +14,7 @@ nav:
   - resume.md
   - hugging-face.md
   - quantised.md
+  - offload.md
   - diffusers.md
   - other-tools.md
   - architectures.md

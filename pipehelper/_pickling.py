@@ -13,7 +13,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-_VERSION = 2
+_VERSION = 3
 
 # The name under which each class is stored, and where it is now.
 _CLASSES = {
@@ -78,7 +78,7 @@ def restore(version: int, name: str) -> Any:
 
 
 def _upgrade(version: int, name: str | None, fields: dict[str, Any]) -> dict[str, Any]:
-    if version > 1:
+    if version > 1:  # the fields that version 3 added have defaults in their classes
         return fields
     if name == "instrumentation":
         recomputes = fields["is_needed_directly"]  # it is true wherever some layer is recomputed

@@ -83,6 +83,17 @@ def test_a_pickled_parallelized_model_opens_and_overlaps():
     assert_same_gradients(model, reference)
 
 
+def test_a_pickled_model_that_streams_opens(virtual):
+    model, (reference, _) = torch.load(STORED / "streamed-3.pt", weights_only=False), train(*build())
+    plan = pickle.loads((STORED / "plan-3.pickle").read_bytes())
+    assert (plan.streamed, plan.slices) == ({"1", "2"}, 1)
+    assert Pipeline.of(model).plan == plan
+    for each in (model, reference):
+        loss(each, IDS).backward()
+    assert_same_gradients(model, reference)
+    assert model[0].weight.device.type == "vdev" and model[1][0].weight.is_cpu
+
+
 def test_a_new_pickle_names_one_function_of_ours():
     class Recording(pickle.Unpickler):
         def find_class(self, module, name):

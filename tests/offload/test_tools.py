@@ -11,12 +11,13 @@ from pipehelper.integrations.transformers import attach, load
 from tests import versions
 from tests.integrations import quantised, tiny
 from tests.integrations.trainers import assert_same_run, texts, weights
-from tests.offload.tools import room_for, size_of, streamed_weights, streaming, uploaded
+from tests.offload.tools import allocated, room_for, size_of, streamed_weights, streaming, uploaded
 from tests.overlap import overlapping
 from tests.slices.tools import chunks_run, rows
 from tests.support import assert_same_gradients
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+WIDE = {"num_hidden_layers": 8, "hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.02}
 
 
 def llama():
@@ -134,6 +135,43 @@ def test_trl_with_lora_and_checkpointing(arguments, accelerators, kind):
     )
     data = datasets.Dataset.from_dict(columns)
     compare(build, accelerators[: 1 if kind == "SFT" else 2])
+
+
+def test_attach_keeps_streaming_and_streams_a_reference_model_too(arguments, accelerators):
+    def build(model):
+        trainer = hf.Trainer(model, arguments(accelerators[0]), train_dataset=texts())
+        trainer.ref_model = llama().eval()
+        return trainer
+
+    first = streaming(model := llama(), accelerators[:1])
+    trainer = attach(build(model), chunks=2)
+    assert Pipeline.of(model) is not first and Pipeline.of(model).plan.streamed
+    assert len(Pipeline.of(trainer.ref_model).plan.streamed) > 2
+
+
+def test_one_upload_serves_a_window_of_batches_that_could_be_cut(arguments, accelerators, virtual):
+    args, model = arguments(accelerators[0], max_steps=1), llama()
+    trainer = hf.Trainer(model, args, train_dataset=texts())
+    attach(trainer, accelerators[:2], chunks=4, **room_for(2, model)).train()
+    with virtual.trace() as log:
+        trainer.train()
+    assert uploaded(log) < 2.5 * size_of(model)
+
+
+def test_the_check_and_adam_stay_within_the_devices(accelerators, virtual):
+    model, batch, devices = tiny.llama(**WIDE, use_cache=False), tiny.texts(8, 8), accelerators[:2]
+    reference, capacity = copy.deepcopy(model), size_of(model) * 3 // 4
+    for device, taken in zip(devices, allocated(devices), strict=True):
+        virtual.set_capacity(device, taken + capacity)
+    parallelize(model, devices, offload=True, memory=capacity, example=batch, chunks=4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0)
+    reference(**batch).loss.backward()
+    for _ in range(2):
+        optimizer.zero_grad()
+        with chunks_run(Pipeline.of(model), 4):
+            model(**batch).loss.backward()
+        assert_same_gradients(model, reference)
+        optimizer.step()
 
 
 def test_sampling_with_flux(accelerators):

@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+import warnings
 
 import pytest
 import torch
@@ -146,6 +147,22 @@ def test_a_hook_sees_the_whole_gradient_once(accelerators, way):
     assert_same_gradients(model, reference)
     assert len(seen) == len(weights)
     assert all(torch.equal(weight.grad, gradient) for weight, gradient in seen)
+
+
+def test_compiled_layers(accelerators):
+    warnings.filterwarnings("ignore", "The .grad attribute")  # the compiler reads it
+    model, graphs = language_model(), []
+    reference, batch = copy.deepcopy(model), tokens(8)
+    language_loss(reference, batch).backward()
+    for layer in model.layers:
+        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    pipe, counts = streaming(model, accelerators[:1], chunks=2), []
+    for _ in range(3):
+        model.zero_grad()
+        pipe.forward_backward(batch, language_loss)
+        assert_same_gradients(model, reference)
+        counts.append(len(graphs))
+    assert 0 < counts[1] == counts[2] <= 4
 
 
 def test_dropout_draws_as_it_does_without_streaming(accelerators):

@@ -154,6 +154,8 @@ class Accumulation:
         if self._runner.cuts_methods:
             return _Way.TOGETHER if has_company and chunks == 1 else _Way.IN_CHUNKS
         window = getattr(self._trainer, "current_gradient_accumulation_steps", 1)
+        if (plan := self._runner.pipeline.plan).streamed:  # one upload of the weights then serves the window
+            chunks = min(chunks, len(plan.devices))
         return _Way.TOGETHER if self._waiting or (has_company and window >= chunks) else _Way.AT_ONCE
 
     def _run_waiting(self) -> None:

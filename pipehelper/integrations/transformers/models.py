@@ -58,6 +58,9 @@ def place_beside(model: nn.Module, pipeline: Pipeline, check: bool) -> None:
             remove_dispatch_hooks(model, pin=False)
     same_cut = {"devices": plan.devices, "balance": plan.balance, "schedule": plan.schedule}
     places: list[dict[str, Any]] = [same_cut, {"devices": plan.devices}]
+    if plan.streamed:  # the devices look free, but the first model will need all that its plan says
+        rest = [max(1, limit - need.peak) for limit, need in zip(plan.limits, plan.memory, strict=True)]
+        places = [{"devices": plan.devices, "offload": True, "memory": each} for each in (rest, plan.limits)]
     if plan.dispatched:
         places.append({})  # where accelerate has put it
     for place in places:
@@ -83,6 +86,8 @@ def _options_of(pipeline: Pipeline | None, keeps_cut: bool) -> dict[str, Any]:
         "chunks": plan.chunks,
         "schedule": plan.schedule,
         "recompute": [pipeline.model.get_submodule(name) for name in plan.recomputed],
+        "slices": plan.slices,
+        "offload": bool(plan.streamed),
         "timeout": engine.timeout,
         "harmless_state": [f"*{name}" for name in engine.harmless_state],
     }

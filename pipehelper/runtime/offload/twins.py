@@ -49,10 +49,14 @@ class _Parameters(dict[str, Any]):
         self.thread: int | None = None
 
     def __getitem__(self, key: str) -> Any:
-        return (super() if self.thread == threading.get_ident() else self._originals).__getitem__(key)
+        return dict.__getitem__(self, key) if self._shows_twins() else self._originals[key]
 
     def items(self) -> Any:
-        return (super() if self.thread == threading.get_ident() else self._originals).items()
+        return dict.items(self) if self._shows_twins() else self._originals.items()
+
+    def _shows_twins(self) -> bool:
+        # The compiler cannot trace a thread's identity, and its guards read the table directly.
+        return torch.compiler.is_dynamo_compiling() or self.thread == threading.get_ident()
 
     def is_intact(self) -> bool:
         return list(map(id, self.values())) == list(map(id, self._given.values()))
