@@ -151,11 +151,15 @@ def test_a_hook_sees_the_whole_gradient_once(accelerators, way):
 
 def test_compiled_layers(accelerators):
     warnings.filterwarnings("ignore", "The .grad attribute")  # the compiler reads it
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
     model, graphs = language_model(), []
     reference, batch = copy.deepcopy(model), tokens(8)
     language_loss(reference, batch).backward()
     for layer in model.layers:
-        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+        layer.compile(backend=backend)
     pipe, counts = streaming(model, accelerators[:1], chunks=2), []
     for _ in range(3):
         model.zero_grad()
