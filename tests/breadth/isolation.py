@@ -15,7 +15,7 @@ from tests import vdev
 from tests.breadth.cases import build_case
 from tests.breadth.checked import Finding, checked_trial, expectations, rows_are_independent
 from tests.breadth.models import DoesNotRun, build
-from tests.breadth.slices import Slicing, sliced_trial
+from tests.breadth.slices import LATE_LIMITS, Slicing, sliced_trial
 from tests.breadth.trial import Outcome, Verdict, trial
 
 DEVICES = [f"vdev:{index}" for index in range(4)]
@@ -49,13 +49,13 @@ def attempt_unchecked(name):
 
 
 def attempt_sliced(name):
-    return _attempt(name, Slicing, lambda model, _: sliced_trial(model, DEVICES))
+    return _attempt(name, Slicing, lambda model, _: sliced_trial(model, DEVICES), LATE_LIMITS)
 
 
-def _attempt(name, report, run):
+def _attempt(name, report, run, first=None):
     yield report(Verdict.LEFT_OUT, "it crashed or hung")
     try:
-        model, batch = build(name)
+        model, batch = build(name, first)
     except DoesNotRun as error:
         yield report(Verdict.LEFT_OUT, str(error))
         return

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from dataclasses import replace
 
 import torch
 import transformers
@@ -37,14 +38,14 @@ def architectures():
     return found
 
 
-def build(name):
-    """The smallest model of this class that trains on one device, and its batch."""
+def build(name, first=None):
+    """The smallest model of this class that trains on one device, and its batch. `first` is a `Recipe`'s."""
     task, model_type = architectures()[name]
     reasons = []
     for recipe in RECIPES:
         torch.manual_seed(0)
         try:
-            return _build(getattr(transformers, name), task, model_type, recipe)
+            return _build(getattr(transformers, name), task, model_type, replace(recipe, first=first or {}))
         except Exception as error:
             reasons.append(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
     raise DoesNotRun(" | ".join(dict.fromkeys(reasons)))
