@@ -36,6 +36,8 @@ from pipehelper.runtime.timing.scheduler import Scheduler
 Function = Callable[[Any], Any]
 """The user's code. Given a batch, it returns a loss or a model's outputs."""
 
+_MOST_SILENCINGS = 4  # a model that builds modules in its forward pass has new ones that draw in every run
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -191,7 +193,9 @@ class Trial:
                     self.has_outer_graph |= _torch.node_number(node) < self._first_node
 
     def _without_dropout(self, function: Function, batch: Any, runner: Callable[[Any], Any]) -> Reference:
-        while not (reference := self._record(function, batch, runner)).noise.to_silence <= self.silenced:
+        for _ in range(_MOST_SILENCINGS):
+            if (reference := self._record(function, batch, runner)).noise.to_silence <= self.silenced:
+                break
             self.silenced |= reference.noise.to_silence
         return reference
 
