@@ -22,12 +22,16 @@ def watch_siblings(output: object, warnings: WarnOnce) -> None:
         )
 
 
+def awaits_gradient(tensor: Tensor) -> bool:
+    return tensor.retains_grad or _torch.has_tensor_hooks(tensor)
+
+
 def _look(siblings: Sequence[weakref.ref[Tensor]], warnings: WarnOnce, _: object) -> None:
     alive = (each for reference in siblings if (each := reference()) is not None)
-    if any(each.retains_grad or _torch.has_tensor_hooks(each) for each in alive):
+    if any(map(awaits_gradient, alive)):
         warnings.once(
             "siblings",
             "An output of the model has a hook or retains its gradient. But in chunks, no gradient passes "
             "through it from another output, as from a loss through its logits. Compute that other output "
-            "from this one yourself, or pass chunks=1.",
+            "from this one yourself, or pass chunks=1 and slices=1.",
         )
