@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -21,6 +21,7 @@ from pipehelper.loss.tracing import LossInfo
 from pipehelper.loss.weights import Weights, has_count, share_count
 from pipehelper.runtime.context import thread
 from pipehelper.runtime.engine import Engine
+from pipehelper.runtime.state.carried import CarriedState
 from pipehelper.runtime.step import Slices, Step
 from pipehelper.slices.checkpointing import checkpointing_off
 from pipehelper.slices.joining import SliceJoiner
@@ -33,15 +34,23 @@ from pipehelper.slices.tokens import CannotSlice, Tokens
 _CACHE: Any = "the cache"  # holds its place in a slice's outputs, until all slices have filled it
 
 
+class NotSliced(CannotSlice):
+    """A step has given up its slices before it added any gradient, so it can be run in another way."""
+
+
 @dataclass(frozen=True)
 class SlicedCall:
-    """`function(**kwargs)`, for each of the `slices` of the `parts`. Calls of one `kind` behave alike."""
+    """`function(**kwargs)`, for each of the `slices` of the `parts`. Calls of one `kind` behave alike.
+
+    `ended` gets the last slice of each sequence that has gone forward. No backward pass can come before that.
+    """
 
     function: Callable[..., Any]
     kind: Hashable
     method: Method
     parts: Sequence[Tokens]
     slices: Sequence[Slice]
+    ended: list[Slice] = field(default_factory=list)
 
     def outputs(self, engine: Engine, cache: Any = None) -> Any:
         """Those of the whole call, on the device of its input. `cache` is the caller's, to be filled."""
@@ -87,6 +96,8 @@ class SlicedCall:
         def call(index: int, kwargs: dict[str, Any]) -> tuple[Any, Tensor | None]:
             each = self.slices[index]
             output = self._run(engine, each, stores[each.part, each.sequence], kwargs)
+            if each.stop == each.sequence.stop:
+                self.ended.append(each)
             if not has_loss:
                 return output, None
             if torch.is_grad_enabled():
@@ -121,7 +132,7 @@ class SlicedCall:
         )
         assert thread.context is not None
         thread.context.add_hook(past)
-        cache = SliceCache(start, past.update)
+        cache = SliceCache(start, past.update, method.separates_documents)
         attributes = set(vars(cache))
         output = self.function(**kwargs | {method.cache_name: cache, "use_cache": True})
         if not past.updates:
@@ -135,13 +146,15 @@ class SlicedCall:
 class SlicedStep(PreparedStep):
     """A step with the model's own loss, in which each chunk of rows is cut into `count` slices.
 
-    With `is_checked`, a `weight` sets only the unit of the total, as for any checked step.
+    With `is_checked`, a `weight` sets only the unit of the total, as for any checked step. `give_up` is told
+    why this batch cannot be sliced after all.
     """
 
     kind: Hashable
     method: Method
     count: int
     is_checked: bool
+    give_up: Callable[[CannotSlice | CarriedState], None]
 
     def run(
         self, engine: Engine, compute_loss: ComputeLoss, scaling: Scaling, around: AroundChunk = nullcontext
@@ -163,10 +176,26 @@ class SlicedStep(PreparedStep):
         members = {index: [i for i, owner in enumerate(owners) if owner == index] for index in live}
         within = {index: call.weights([targets[i] for i in own]) for index, own in members.items()}
         factors = [shares[index] * share for index in live for share in within[index].shares]
-        losses = call.losses(engine, factors, scaling)
+        losses = self._losses(engine, call, factors, scaling)
         outputs = {i: (within[i].combine([losses[j] for j in members[i]]), None) for i in live}
         result = training.result_of(engine, outputs, shares, total, scaling.replicas)
         return StepRecord(result, weights, LossInfo())
+
+    def _losses(
+        self, engine: Engine, call: SlicedCall, shares: Sequence[float], scaling: Scaling
+    ) -> list[Tensor]:
+        try:
+            return call.losses(engine, shares, scaling)
+        except (CannotSlice, CarriedState) as error:
+            self.give_up(error)
+            # Replicas have been told of this step already, and cannot be told twice.
+            if scaling.replicas is None and not (call.ended and torch.is_grad_enabled()):
+                raise NotSliced(cause_of(error)) from None
+            raise CannotSlice(
+                f"This batch cannot be sliced, which showed only during its step. {cause_of(error)} Part of "
+                "its gradient may have been added. Zero the gradients and repeat the step, which then runs "
+                "without slices, or build the pipeline with slices=1."
+            ) from None
 
     def _weights(self, chunks: Sequence[Tokens]) -> Weights:
         scored = [chunk.scored(self.method.shifts) for chunk in chunks]
@@ -175,6 +204,10 @@ class SlicedStep(PreparedStep):
             return Weights(own, sum(own))
         given = weigh(self.pieces.chunks, self.weight)
         return Weights(own, sum(own)).scaled_to(sum(given)) if self.is_checked else Weights(given, sum(given))
+
+
+def cause_of(error: CannotSlice | CarriedState) -> str:
+    return str(error) if isinstance(error, CannotSlice) else "It keeps tokens of one call for the next."
 
 
 def parts_of(tokens: Tokens, rows: Sequence[int] = ()) -> list[Tokens]:

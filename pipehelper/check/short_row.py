@@ -16,6 +16,8 @@ from pipehelper.slices.tokens import IGNORED, LONGEST, OFFSETS, Tokens
 SHORTEST = 12  # a row with fewer tokens is never sliced
 _LENGTH = 29
 _PADDING = 2
+_IDS = ("input_ids",)
+_MOST_KINDS = 3  # larger values number something, such as documents, and need no check of their own
 
 
 class Traits(NamedTuple):
@@ -31,6 +33,9 @@ class Traits(NamedTuple):
         is_packed: Whether some row has several documents.
         has_offsets: Whether their offsets are given.
         cache: The class of the caller's cache.
+        inner_pad: The padding token, if one comes before another token. Positions may skip it.
+        scored_pad: That token, if it is among the labels. The loss may leave it out.
+        kinds: For each other integer argument, such as `token_type_ids`, a low and a high value that it has.
     """
 
     rows: tuple[int, ...]
@@ -42,9 +47,13 @@ class Traits(NamedTuple):
     is_packed: bool
     has_offsets: bool
     cache: type
+    inner_pad: int | None
+    scored_pad: int | None
+    kinds: tuple[tuple[str, int, int], ...]
 
     @classmethod
-    def of(cls, parts: Sequence[Tokens], cache: Any) -> Traits:
+    def of(cls, parts: Sequence[Tokens], cache: Any, pad: int | None) -> Traits:
+        """`pad` is the model's padding token."""
         longest = max(parts, key=lambda part: part.length)
         length = min(_LENGTH, longest.length)
         arguments = {name: _describe(x) for name, x in longest.kwargs.items()}
@@ -64,6 +73,9 @@ class Traits(NamedTuple):
             is_packed=any(part.is_packed for part in parts),
             has_offsets=longest.has_offsets,
             cache=type(cache),
+            inner_pad=pad if any((x[:, :-1] & ~x[:, 1:]).any() for x in _equal(parts, _IDS, pad)) else None,
+            scored_pad=pad if any(x.any() for x in _equal(parts, LABELS, pad)) else None,
+            kinds=tuple(_kinds(parts, name) for name, x in longest.kwargs.items() if _has_kinds(name, x)),
         )
 
     @property
@@ -76,6 +88,9 @@ class Traits(NamedTuple):
         shape, device = (sum(self.rows), self.length), tokens.main.device
         chosen = torch.linspace(0, tokens.rows * tokens.length - 1, shape[0] * shape[1], device="cpu").long()
         made = {"attention_mask": self._mask(shape), "position_ids": self._positions()}
+        for name, low, high in self.kinds:  # each has a run across a cut
+            columns = torch.arange(self.length, device="cpu").expand(shape)
+            made[name] = torch.where(columns < sum(self.cuts) // 2, low, high)
         if labels := [tokens.kwargs[name] for name in LABELS if tokens.kwargs.get(name) is not None]:
             made["labels"] = self._labels(shape, max(0, int(labels[0].max())))
             made["shift_labels"] = made["labels"].roll(-1, 1)
@@ -87,6 +102,8 @@ class Traits(NamedTuple):
                 rows = x.expand(tokens.rows, *x.shape[1:])
                 own = made[name].to(x) if name in made else rows.flatten(0, 1)[chosen.to(x.device)]
                 kwargs[name] = own.reshape(*shape, *x.shape[2:])
+        if self.inner_pad is not None and kwargs.get("input_ids") is not None:
+            kwargs["input_ids"][:, _PADDING] = self.inner_pad
         if tokens.logits_to_keep:
             kwargs["logits_to_keep"] = dict(self.arguments)["logits_to_keep"]
         if has_count(kwargs):
@@ -120,9 +137,26 @@ class Traits(NamedTuple):
         labels = torch.full(shape, IGNORED, device="cpu")
         labels[0, [self.cuts[0], -_PADDING - 1]] = label
         labels[:, -_PADDING - 2] = label
+        if self.scored_pad is not None:
+            labels[0, self.cuts[1] + 1] = self.scored_pad
         if self.scores_padding:
             labels[0, _PADDING] = label
         return labels
+
+
+def _equal(parts: Sequence[Tokens], names: Sequence[str], token: int | None) -> list[Tensor]:
+    found = (part.kwargs.get(name) for part in parts for name in names)
+    return [x.cpu() == token for x in found if x is not None and token is not None]
+
+
+def _has_kinds(name: str, value: Any) -> bool:
+    is_known = name in (*_IDS, *LABELS, "attention_mask", "position_ids")
+    return not is_known and isinstance(value, Tensor) and value.dim() == 2 and not value.is_floating_point()
+
+
+def _kinds(parts: Sequence[Tokens], name: str) -> tuple[str, int, int]:
+    values = torch.cat([x.cpu().flatten() for part in parts if (x := part.kwargs.get(name)) is not None])
+    return name, min(int(values.min()), _MOST_KINDS), min(int(values.max()), _MOST_KINDS)
 
 
 def _describe(value: Any) -> Any:

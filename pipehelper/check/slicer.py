@@ -18,19 +18,21 @@ from pipehelper.batch.containers import is_cache
 from pipehelper.batch.markers import Marker
 from pipehelper.batch.rows import even_rows, main_source, sources
 from pipehelper.calls import inference, whole
-from pipehelper.calls.sliced import SlicedCall, SlicedStep, parts_of
+from pipehelper.calls.sliced import SlicedCall, SlicedStep, cause_of, parts_of
 from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, default_loss
+from pipehelper.check.around import NEEDS_GRAPH, AroundSlices, StepAroundSlices, code_of
+from pipehelper.check.blind_spots import exact_settings
 from pipehelper.check.short_row import SHORTEST, Traits
+from pipehelper.check.siblings import watch_siblings
 from pipehelper.check.slicing import Target, cache_name, check_positions, find_method, is_decoder
 from pipehelper.check.verdicts import settings_of
 from pipehelper.loss.counts import find_labels, holds_classes, weigh
 from pipehelper.loss.weights import Weights
 from pipehelper.placement import default_chunks
+from pipehelper.placement.solve.slices import default_slices
 from pipehelper.runtime.engine import Engine
-from pipehelper.runtime.instrument.wrappers import Redirect
 from pipehelper.runtime.state.carried import CarriedState
 from pipehelper.schedules.traits import traits as traits_of
-from pipehelper.slices.layout import default_slices
 from pipehelper.slices.method import Method
 from pipehelper.slices.tokens import IGNORED, CannotSlice, Tokens
 
@@ -60,6 +62,7 @@ class Slicer:
         has_encoder = any(getattr(model.config, "is_encoder_decoder", False) for model in models)
         self._decoders = [] if has_encoder else list(filter(is_decoder, models))
         self._decoder_of: dict[nn.Module, nn.Module | None] = {}
+        self._need_graph: set[Hashable] = set()  # the code of such functions
 
     def call(
         self,
@@ -88,22 +91,27 @@ class Slicer:
                 self._report(str(error), len(rows))
                 return NotImplemented
             run = partial(whole.run, engine, lambda _: function(*args, **kwargs), None, within=module)
-            return inference.send_home(engine, run(self.inner_calls(engine)), batch)
+            return inference.send_home(engine, run(AroundSlices(self.call).inner_calls(engine)), batch)
         slices = method.slices(parts, self._for_each_part(count, rows, parts))
         try:
-            return SlicedCall(function, kind, method, parts, slices).outputs(engine, tokens.cache)
+            output = SlicedCall(function, kind, method, parts, slices).outputs(engine, tokens.cache)
         except (CannotSlice, CarriedState) as error:
-            self._give_up(kind, str(error) or "It keeps tokens of one call for the next.")
+            self._give_up(kind, error)
             return NotImplemented
+        watch_siblings(output, engine.warnings)
+        return output
 
     def call_around(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The same for any function that calls the model. It runs whole, and the model's calls are sliced."""
         engine, batch = self._engine, (args, kwargs)
         rows, count = self._counts(engine.model, batch)
-        if count == 1 or _has_markers(batch) or not self._may_run_whole(engine.model, rows, batch):
+        if count == 1 or _has_markers(batch) or self._needs_graph(function):
             return NotImplemented
-        output = whole.run(engine, lambda _: function(*args, **kwargs), None, self.inner_calls(engine))
-        return inference.send_home(engine, output, batch)
+        if not self._may_run_whole(engine.model, rows, batch):
+            return NotImplemented
+        code = self._around(function)
+        run = partial(code.run, lambda given: function(*given[0], **given[1]))
+        return inference.send_home(engine, whole.run(engine, run, batch, code.inner_calls(engine)), batch)
 
     def step(
         self,
@@ -117,6 +125,8 @@ class Slicer:
         """For `forward_backward`. `cut` gives the batch in chunks of rows."""
         model = self._engine.model
         if self._counts(model, batch)[1] == 1 or (decoder := self._decoder(model)) is None:
+            return None
+        if self._needs_graph(compute_loss):
             return None
         try:
             pieces = cut()
@@ -133,7 +143,7 @@ class Slicer:
         if len(pieces.rows) > 1:
             self._report(cause, len(pieces.rows), only_if_asked=compute_loss is not default_loss)
         elif (total := self._weight_of(pieces, weight, scaling)) and self._has_sliced_decoder(model, batch):
-            return PreparedStep(pieces, Weights([total], total), self.inner_calls)
+            return StepAroundSlices(pieces, Weights([total], total), new=partial(self._around, compute_loss))
         return None
 
     def pieces_in(self, batch: Any) -> int:
@@ -146,13 +156,15 @@ class Slicer:
         """A quick look, before any check."""
         return bool(self._decoders) and self._counts(self._engine.model, batch)[1] > 1
 
-    def inner_calls(self, engine: Engine) -> Redirect:
-        def cut_call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if (output := self.call(engine, module, forward, args, kwargs)) is not NotImplemented:
-                return output
-            return whole.run(engine, lambda _: forward(*args, **kwargs), None, None)
+    def _needs_graph(self, function: Callable[..., Any]) -> bool:
+        return torch.is_grad_enabled() and code_of(function) in self._need_graph
 
-        return cut_call
+    def _around(self, function: Callable[..., Any]) -> AroundSlices:
+        def give_up() -> None:
+            self._need_graph.add(code_of(function))
+            self._report(NEEDS_GRAPH, 1)
+
+        return AroundSlices(self.call, give_up)
 
     def _own_loss(
         self, decoder: nn.Module, pieces: Cut, count: int, weight: Any, is_checked: bool
@@ -166,15 +178,20 @@ class Slicer:
         target = Target(lambda **chunk: default_loss(model, chunk), decoder)
         method, kind = self._method(target, "loss", parts, None)
         count = self._for_each_part(count, pieces.rows, parts)
-        return SlicedStep(pieces, weight, kind=kind, method=method, count=count, is_checked=is_checked)
+        give_up = partial(self._give_up, kind)
+        return SlicedStep(
+            pieces, weight, kind=kind, method=method, count=count, is_checked=is_checked, give_up=give_up
+        )
 
     def _method(
         self, target: Target, kind: Hashable, parts: Sequence[Tokens], cache: Any
     ) -> tuple[Method, Hashable]:
         """The method for this call, and the key of its verdict. Raises `CannotSlice`."""
-        engine, traits = self._engine, Traits.of(parts, cache)
+        pad = getattr(vars(target.decoder)["config"].get_text_config(decoder=True), "pad_token_id", None)
+        engine, traits = self._engine, Traits.of(parts, cache, pad)
         casts = tuple(torch.is_autocast_enabled(device.type) for device in engine.plan.devices)
-        key = kind, traits, torch.is_grad_enabled(), casts, settings_of(engine.model, ())
+        settings = settings_of(engine.model, ()), exact_settings(engine.model)
+        key = kind, traits, torch.is_grad_enabled(), casts, settings
         longest = max(parts, key=lambda part: part.length)
         if (verdict := self._verdicts.get(key)) is None:
             try:
@@ -261,9 +278,9 @@ class Slicer:
             return 0.0
         return total - first
 
-    def _give_up(self, key: Hashable, cause: str) -> None:
-        self._remember(key, _Verdict(None, cause))
-        self._report(cause, 1)
+    def _give_up(self, key: Hashable, error: CannotSlice | CarriedState) -> None:
+        self._remember(key, _Verdict(None, cause_of(error)))
+        self._report(cause_of(error), 1)
 
     def _remember(self, key: Hashable, verdict: _Verdict) -> None:
         self._verdicts[key] = verdict

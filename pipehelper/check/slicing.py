@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from pipehelper.batch import describe, map_tensors, named_leaves
 from pipehelper.batch.containers import is_cache
 from pipehelper.calls.sliced import SlicedCall, parts_of
+from pipehelper.check.blind_spots import blind_spots_noted
 from pipehelper.check.examination import TooLarge, failures_as
 from pipehelper.check.lockstep import LockstepScheduler
 from pipehelper.check.outcome import Digest, are_close
@@ -150,6 +151,7 @@ class _Search:
     def __init__(self, trial: Trial, target: Target, kwargs: dict[str, Any], traits: Traits) -> None:
         self._trial, self._target, self._kwargs, self._traits = trial, target, kwargs, traits
         self._returns_cache = False
+        self._blind_spots: list[str] = []
 
     def best(self, base: Method) -> Method:
         trial, traits, kwargs = self._trial, self._traits, self._kwargs
@@ -158,6 +160,8 @@ class _Search:
             raise CannotSlice("A forward hook keeps tensors for later, and would get those of each slice.")
         if any(drawn.numel() > 1 for drawn, _ in reference.noise.draws.values()):
             raise CannotSlice("It draws random numbers for the whole row.")
+        if self._blind_spots:
+            raise CannotSlice(self._blind_spots[0])
         sizes = {
             path[1:]: x.shape[1]
             for path, x in reference.outcome.outputs.items()
@@ -190,8 +194,9 @@ class _Search:
         raise CannotSlice(cause)
 
     def _plain(self, kwargs: dict[str, Any]) -> Any:
-        kwargs = _with_own_cache(kwargs)
-        output = self._target.function(**kwargs)
+        with blind_spots_noted(self._trial.engine.model, self._target.decoder, self._blind_spots):
+            kwargs = _with_own_cache(kwargs)
+            output = self._target.function(**kwargs)
         self._returns_cache = any(is_cache(type(leaf)) for _, leaf in named_leaves(output))
         return self._visible(output, kwargs)
 

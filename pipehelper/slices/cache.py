@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from pipehelper.runtime.context import thread
 from pipehelper.slices.store import Store
 from pipehelper.slices.tokens import CannotSlice
 
@@ -22,11 +23,14 @@ Update = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 class SliceCache(Cache):
-    """Tells the model that `past` tokens came before. It holds no tensors, so a replay can copy it."""
+    """Tells the model that `past` tokens came before. It holds no tensors, so a replay can copy it.
 
-    def __init__(self, past: int, update: Update) -> None:
+    `in_document` says that those are counted from the start of a packed document, and not of the row.
+    """
+
+    def __init__(self, past: int, update: Update, in_document: bool = False) -> None:
         super().__init__(layers=[])
-        self._past, self._update = past, update
+        self._past, self._update, self._in_document = past, update, in_document
         self._added: dict[int, int] = {}
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -34,6 +38,9 @@ class SliceCache(Cache):
         return self._update(keys, values, layer_idx)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
+        layer = None if thread.context is None else thread.context.layer
+        if self._in_document and layer is not None:
+            raise CannotSlice("Its layers count tokens from the start of a row, across packed documents.")
         return self._past + self._added.get(layer_idx, 0)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipehelper.batch import describe
 from pipehelper.batch.joining import Joiner
 from pipehelper.batch.tree import Path
 from pipehelper.loss.weights import Weights
 from pipehelper.slices.layout import Slice
-from pipehelper.slices.tokens import Tokens
+from pipehelper.slices.tokens import CannotSlice, Tokens
 
 
 class SliceJoiner(Joiner):
@@ -61,7 +62,7 @@ class SliceJoiner(Joiner):
             return self.cat([*found[:-1], found[-1][:, :-1]] if path in self._shifted else found, 1, path)
         if all(len(x) == rows * length for x, (rows, length) in zip(found, shapes, strict=True)):
             return torch.flatten(self.cat([x.unflatten(0, (tokens.rows, -1)) for x in found], 1, path), 0, 1)
-        raise ValueError(self.cannot(path, "it does not have one entry for each token"))
+        raise CannotSlice(f"Its {describe(path, self.root)} does not have one entry for each token.")
 
     def _has_value_per_row(self, parts: Sequence[Any], path: Path) -> bool:
         return False

@@ -9,12 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from pipehelper.placement import default_chunks
-
 FEWEST_TOKENS = 2  # transformers takes a lone token for a step of decoding
-
-# With fewer tokens than these, a slice's matrix products are bound by reading the weights.
-_WORTH_IT_ON_CPU, _WORTH_IT_ON_ACCELERATOR = 128, 256
 
 
 class Slice(NamedTuple):
@@ -47,15 +42,6 @@ class Attention(NamedTuple):
 
     break_even: float
     windows: Sequence[float]
-
-
-def default_slices(work: float, length: int, chunks: int, workers: Sequence[torch.device]) -> int:
-    """How many slices to give each of so many chunks of rows. `work` is as for `default_chunks`."""
-    if chunks >= 2 * len(workers):
-        return 1
-    on_cpu = all(device.type == "cpu" for device in workers)
-    most = length // (_WORTH_IT_ON_CPU if on_cpu else _WORTH_IT_ON_ACCELERATOR)
-    return max(1, min(most, default_chunks(work, workers) // chunks))
 
 
 def even_cuts(length: int, slices: int, attention: Attention) -> list[int]:

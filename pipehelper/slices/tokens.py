@@ -153,7 +153,9 @@ class Tokens:
 
     def _fits(self, name: str, value: Any) -> bool:
         if not isinstance(value, Tensor):
-            return type(value) in SCALARS or (type(value) is dict and not value)  # as `generate` has for images
+            return type(value) in SCALARS or (
+                type(value) is dict and not value
+            )  # as `generate` has for images
         if not value.dim() or name == "logits_to_keep":
             return name != "logits_to_keep"
         if name in (*LABELS, "attention_mask"):
