@@ -18,6 +18,7 @@ from pipehelper.batch import Cut, cut, leaves
 from pipehelper.batch.containers import is_cache
 from pipehelper.calls import generation, inference, training
 from pipehelper.calls.chunk_count import chunk_count
+from pipehelper.calls.sliced import NotSliced
 from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, StepResult
 from pipehelper.check.calls import CheckedCalls
 from pipehelper.check.formulas import NewFormula
@@ -264,7 +265,8 @@ class Pipeline:
                 batch, partial(self._cut, batch), loss, weight, Scaling(), self._checks
             )
             if sliced is not None:
-                return verify(engine, batch, sliced, loss)
+                with suppress(NotSliced):
+                    return verify(engine, batch, sliced, loss)
             if not self._checks:
                 return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
             steps = CheckedSteps(CheckedCalls(engine, self._slicer, most))
@@ -420,7 +422,8 @@ class Pipeline:
         def attempt() -> StepResult:
             sliced = self._slicer.step(batch, partial(self._cut, batch), loss, weight, scaling, check)
             if sliced is not None:
-                return sliced.run(engine, loss, scaling).result
+                with suppress(NotSliced):
+                    return sliced.run(engine, loss, scaling).result
             if not check:
                 return training.run(engine, self._cut(batch), loss, weight, scaling).result
             while True:
