@@ -37,13 +37,16 @@ def blind_spots_noted(model: nn.Module, decoder: nn.Module, causes: list[str]) -
 
 def exact_settings(model: nn.Module) -> Hashable:
     """What `settings_of` leaves out, and a length may depend on: configurations, and active adapters."""
-    configs, names = {}, []
-    for module in model.modules():
-        if hasattr(config := vars(module).get("config"), "get_text_config"):
-            configs[id(config)] = config
-        names += (tuple(x) for x in vars(module).values() if type(x) is list and x and type(x[0]) is str)
-    values = [x for config in configs.values() for x in leaves(vars(config)) if type(x) in SCALARS]
-    return repr(values), repr(dict.fromkeys(names))
+    values = [x for config in configs_of(model) for x in leaves(vars(config)) if type(x) in SCALARS]
+    lists = (x for module in model.modules() for x in vars(module).values() if type(x) is list)
+    return repr(values), frozenset(repr(x) for x in lists if x and type(x[0]) is str)
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    found = [vars(module).get("config") for module in model.modules()]
+    return [
+        config for config in {id(each): each for each in found}.values() if hasattr(config, "get_text_config")
+    ]
 
 
 @contextmanager

@@ -49,6 +49,15 @@ class _Verdict:
     safe: float = -1
     unsafe: float = math.inf
 
+    def method_for(self, length: int, last: int) -> Method:
+        """For rows of so many tokens, whose positions reach `last`. Raises `CannotSlice`."""
+        if self.method is None or last >= self.unsafe:
+            raise CannotSlice(self.cause)
+        if crossed := [(x.value, x.name) for x in self.method.thresholds if x.is_crossed_at(length)]:
+            value, name = min(crossed)
+            raise CannotSlice(f"It treats a row otherwise beyond its {name}, which is {value:,}.")
+        return self.method
+
 
 class Slicer:
     """For one pipeline. Its methods give up, and mostly say why, where a call should not be sliced."""
@@ -173,7 +182,7 @@ class Slicer:
         parts = [part for chunk in pieces.chunks for part in parts_of(Tokens.of(chunk))]
         if not any((scored := part.scored(shifted=True)) is not None and scored.any() for part in parts):
             return None  # there is nothing to do, or the ordinary step knows what to say
-        if any(map(_torch.has_accumulation_hooks, model.parameters())):
+        if any(map(_torch.has_hooks, model.parameters())):
             raise CannotSlice("A hook waits for the gradient of a parameter, and would run for every slice.")
         target = Target(lambda **chunk: default_loss(model, chunk), decoder)
         method, kind = self._method(target, "loss", parts, None)
@@ -187,8 +196,8 @@ class Slicer:
         self, target: Target, kind: Hashable, parts: Sequence[Tokens], cache: Any
     ) -> tuple[Method, Hashable]:
         """The method for this call, and the key of its verdict. Raises `CannotSlice`."""
-        pad = getattr(vars(target.decoder)["config"].get_text_config(decoder=True), "pad_token_id", None)
-        engine, traits = self._engine, Traits.of(parts, cache, pad)
+        config = vars(target.decoder)["config"].get_text_config(decoder=True)
+        engine, traits = self._engine, Traits.of(parts, cache, getattr(config, "pad_token_id", None))
         casts = tuple(torch.is_autocast_enabled(device.type) for device in engine.plan.devices)
         settings = settings_of(engine.model, ()), exact_settings(engine.model)
         key = kind, traits, torch.is_grad_enabled(), casts, settings
@@ -200,15 +209,15 @@ class Slicer:
                 verdict = _Verdict(None, str(error))
             self._remember(key, verdict)
         last = max(part.last_position for part in parts)
-        if verdict.method is not None and verdict.safe < last < verdict.unsafe:
-            try:
-                check_positions(engine, target.decoder, longest, traits, last)
-                verdict.safe = last
-            except CannotSlice as error:
-                verdict.unsafe, verdict.cause = last, str(error)
-        if verdict.method is None or last >= verdict.unsafe:
-            raise CannotSlice(verdict.cause)
-        return verdict.method, key
+        # The model's last position comes first, so that rows which keep growing are not each checked.
+        for position in ((getattr(config, "max_position_embeddings", None) or 0) - 1, last):
+            if verdict.method is not None and verdict.safe < last <= position < verdict.unsafe:
+                try:
+                    check_positions(engine, target.decoder, longest, traits, position)
+                    verdict.safe = position
+                except CannotSlice as error:
+                    verdict.unsafe, verdict.cause = position, str(error)
+        return verdict.method_for(longest.length, last), key
 
     def _has_sliced_decoder(self, module: nn.Module, batch: Any, quietly: bool = False) -> bool:
         """Whether the decoder could slice these tokens. Its real call is checked when it comes."""
@@ -219,8 +228,7 @@ class Slicer:
         try:
             self._method(Target(decoder, decoder), (id(decoder), "alone"), [tokens], None)
         except CannotSlice as error:
-            if not quietly:
-                self._report(str(error), 1)
+            self._report(str(error), 1, only_if_asked=quietly)
             return False
         return True
 

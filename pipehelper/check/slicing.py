@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -22,12 +23,13 @@ from pipehelper.check.lockstep import LockstepScheduler
 from pipehelper.check.outcome import Digest, are_close
 from pipehelper.check.short_row import Traits
 from pipehelper.check.subjects import Differs
+from pipehelper.check.thresholds import thresholds_noted
 from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.loss.weights import has_count
 from pipehelper.runtime.engine import Engine
 from pipehelper.slices.checkpointing import checkpointing_off
 from pipehelper.slices.layout import Attention
-from pipehelper.slices.method import Method, Scoring
+from pipehelper.slices.method import Method, Scoring, Threshold
 from pipehelper.slices.tokens import CACHES, MAIN_INPUTS, CannotSlice, Tokens
 
 _DIFFERS = (
@@ -152,10 +154,11 @@ class _Search:
         self._trial, self._target, self._kwargs, self._traits = trial, target, kwargs, traits
         self._returns_cache = False
         self._blind_spots: list[str] = []
+        self._thresholds: set[Threshold] = set()
 
     def best(self, base: Method) -> Method:
         trial, traits, kwargs = self._trial, self._traits, self._kwargs
-        reference = trial.reference(self._plain, kwargs, bool(trial.engine.plan.recomputed))
+        reference = trial.reference(partial(self._plain, base), kwargs, bool(trial.engine.plan.recomputed))
         if reference.hooks_keep_features:
             raise CannotSlice("A forward hook keeps tensors for later, and would get those of each slice.")
         if any(drawn.numel() > 1 for drawn, _ in reference.noise.draws.values()):
@@ -173,6 +176,7 @@ class _Search:
             fills_cache=self._returns_cache or base.cache_name in kwargs,
             kept=frozenset(path for path, size in sizes.items() if size == kwargs.get("logits_to_keep")),
             shifted=frozenset(path for path, size in sizes.items() if size == traits.length - 1),
+            thresholds=frozenset(self._thresholds),
         )
         scorings = [*[Scoring.SUM] * has_count(kwargs), Scoring.SHIFTED]
         scorings += [Scoring.UNSHIFTED] * (kwargs.get("labels") is not None)
@@ -193,8 +197,12 @@ class _Search:
                 cause = self._explained(name)
         raise CannotSlice(cause)
 
-    def _plain(self, kwargs: dict[str, Any]) -> Any:
-        with blind_spots_noted(self._trial.engine.model, self._target.decoder, self._blind_spots):
+    def _plain(self, base: Method, kwargs: dict[str, Any]) -> Any:
+        model = self._trial.engine.model
+        with (
+            blind_spots_noted(model, self._target.decoder, self._blind_spots),
+            thresholds_noted(model, self._traits.length, base.attention.windows, self._thresholds),
+        ):
             kwargs = _with_own_cache(kwargs)
             output = self._target.function(**kwargs)
         self._returns_cache = any(is_cache(type(leaf)) for _, leaf in named_leaves(output))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipehelper.batch.tree import Path
 from pipehelper.slices.layout import Attention, Slice, even_cuts, slices_of
@@ -18,6 +18,18 @@ class Scoring(enum.Enum):
     SUM = enum.auto()  # over the shifted labels, divided by the count that it is given
     SHIFTED = enum.auto()  # a mean over the shifted labels
     UNSHIFTED = enum.auto()  # a mean over the labels as they are
+
+
+class Threshold(NamedTuple):
+    """The model takes `compare(value, length)` of a setting and a row's length. A short row got `result`."""
+
+    name: str
+    value: int
+    compare: Callable[[int, int], bool]
+    result: bool
+
+    def is_crossed_at(self, length: int) -> bool:
+        return self.compare(self.value, length) != self.result
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,7 @@ class Method:
         fills_cache: Whether they do, or the caller has given one.
         kept: The outputs that `logits_to_keep` shortens.
         shifted: Those that have nothing for the last token.
+        thresholds: The method is not known to be right for rows that cross one of these.
     """
 
     config: Any
@@ -47,6 +60,7 @@ class Method:
     fills_cache: bool = False
     kept: frozenset[Path] = frozenset()
     shifted: frozenset[Path] = frozenset()
+    thresholds: frozenset[Threshold] = frozenset()
 
     @property
     def shifts(self) -> bool:

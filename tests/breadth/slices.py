@@ -16,7 +16,7 @@ SLICES, LENGTH = 4, 47  # longer than the row that is checked
 # Windows and thresholds begin to matter after the checked row ends, and before the long rows do.
 LATE_LIMITS = {
     r"(sliding|keep|attention)_window(_size)?|window_size|local_attention|attention_chunk_size|rel_extent"
-    r"|.*floor(_scale)?|index_topk|original_max_position_embeddings": lambda value: value and 32
+    r"|.*floor(_scale)?|index_topk|original_max_position_embeddings": lambda x: 32 if type(x) is int else x
 }
 
 
