@@ -8,14 +8,12 @@ import transformers as hf
 
 from pipehelper import Pipeline, parallelize
 from pipehelper.batch import map_tensors, tensors
-from tests.integrations import tiny
 from tests.overlap import overlapping
-from tests.slices.tools import LENGTH, chunks_run, head_widths, rows
+from tests.slices.tools import CPUS, LENGTH, chunks_run, head_widths, llama, rows
 from tests.support import assert_same_gradients
 from tests.versions import cache_of, with_cache
 
 pytestmark = pytest.mark.filterwarnings("error")
-CPUS = ["cpu", "cpu"]
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -38,10 +36,10 @@ def prompt(*args, **options):
     ],
     ids=str,
 )
-def test_all_outputs_and_their_gradients(devices, options):
-    model, batch = tiny.llama(), rows(3, left=[0, 4], right=[9]) | options
+def test_all_outputs_and_their_gradients(accelerators, options):
+    model, batch = llama(), rows(3, left=[0, 4], right=[9]) | options
     reference, widths = copy.deepcopy(model), head_widths(model)
-    with chunks_run(pipe := Pipeline(model, devices[:2], slices=3, chunks=2), 6):
+    with chunks_run(pipe := Pipeline(model, accelerators[:2], slices=3, chunks=2), 6):
         found, expected = pipe(**batch), reference(**batch)
     assert_same_outputs(found, expected)
     assert widths[-1] < LENGTH
@@ -52,7 +50,7 @@ def test_all_outputs_and_their_gradients(devices, options):
 
 @pytest.mark.parametrize("keep", [1, 20, 70])
 def test_logits_to_keep(keep):
-    model, batch = tiny.llama(), prompt() | {"logits_to_keep": keep, "use_cache": False}
+    model, batch = llama(), prompt() | {"logits_to_keep": keep, "use_cache": False}
     reference, widths = copy.deepcopy(model), head_widths(model)
     with chunks_run(pipe := Pipeline(model, CPUS, slices=4), 4):
         found, expected = pipe(**batch), reference(**batch)
@@ -63,10 +61,10 @@ def test_logits_to_keep(keep):
     assert_same_gradients(model, reference)
 
 
-def test_a_parallelized_model_with_any_loss_overlaps_both_ways(devices):
-    model, ids = tiny.llama(), rows()["input_ids"]
+def test_a_parallelized_model_with_any_loss_overlaps_both_ways(accelerators):
+    model, ids = llama(), rows()["input_ids"]
     reference = copy.deepcopy(model)
-    parallelize(model, devices, slices=4)
+    parallelize(model, accelerators[:2], slices=4)
     model(ids)
     with overlapping(model, backward=True):
         model(ids).logits.logsumexp((1, 2)).sum().backward()
@@ -84,16 +82,16 @@ def test_embeddings_get_their_gradient_from_autograd_grad_and_from_a_second_back
         loss.backward()
         return first, embeddings.grad
 
-    model, given = tiny.llama(), torch.randn(1, LENGTH, 16)
+    model, given = llama(), torch.randn(1, LENGTH, 16)
     expected = gradients_of(copy.deepcopy(model))
     with chunks_run(Pipeline.of(parallelize(model, CPUS, slices=4)), 4):
         torch.testing.assert_close(gradients_of(model), expected, **CLOSE)
 
 
-def test_a_head_that_pools_the_row_runs_whole_around_the_slices(devices):
-    model, batch = tiny.llama(hf.LlamaForSequenceClassification), prompt(right=[20])
+def test_a_head_that_pools_the_row_runs_whole_around_the_slices(accelerators):
+    model, batch = llama(hf.LlamaForSequenceClassification), prompt(right=[20])
     reference = copy.deepcopy(model)
-    with chunks_run(pipe := Pipeline(model, devices[:2], slices=4), 4):
+    with chunks_run(pipe := Pipeline(model, accelerators[:2], slices=4), 4):
         found, expected = (each(**batch, labels=torch.tensor([1])) for each in (pipe, reference))
     assert_same_outputs(found, expected)
     found.loss.backward()
@@ -102,7 +100,7 @@ def test_a_head_that_pools_the_row_runs_whole_around_the_slices(devices):
 
 
 def test_the_callers_own_cache_is_filled():
-    model, batch = tiny.llama(), prompt()
+    model, batch = llama(), prompt()
     reference, caches = copy.deepcopy(model), [hf.DynamicCache(), hf.DynamicCache()]
     with torch.inference_mode(), chunks_run(Pipeline.of(parallelize(model, CPUS, slices=4)), 4):
         found, expected = (
@@ -113,18 +111,22 @@ def test_the_callers_own_cache_is_filled():
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True}], ids=str)
-def test_generate_gives_the_plain_tokens_and_cache_without_full_logits(devices, options):
+def test_generate_gives_the_plain_tokens_and_cache_without_full_logits(accelerators, options):
     def generate(function):
         torch.manual_seed(3)
         return function(**batch, **options, max_new_tokens=4, return_dict_in_generate=True)
 
-    model = tiny.llama(hf.Gemma3ForCausalLM, head_dim=8, sliding_window=9, sliding_window_pattern=2).eval()
+    model = llama(hf.Gemma3ForCausalLM, head_dim=8, sliding_window=9, sliding_window_pattern=2).eval()
     batch = prompt(2, left=[0, 20])
     # Virtual devices draw other numbers than the CPU does.
-    plain = copy.deepcopy(model).to(devices[0])
-    expected = generate(lambda **kwargs: plain.generate(**map_tensors(lambda x: x.to(devices[0]), kwargs)))
+    plain = copy.deepcopy(model).to(accelerators[0])
+    expected = generate(
+        lambda **kwargs: plain.generate(**map_tensors(lambda x: x.to(accelerators[0]), kwargs))
+    )
     widths = head_widths(model)
-    pipe = Pipeline(model, [devices[0]] * 2 if options.get("do_sample") else devices[:2], slices=4, chunks=1)
+    pipe = Pipeline(
+        model, [accelerators[0]] * 2 if options.get("do_sample") else accelerators[:2], slices=4, chunks=1
+    )
     with chunks_run(pipe, 4):
         found = generate(pipe.generate)
     assert set(widths) == {1}
@@ -133,7 +135,7 @@ def test_generate_gives_the_plain_tokens_and_cache_without_full_logits(devices, 
 
 
 def test_the_prompt_overlaps_under_parallelize_and_with_eager_attention_on_padding():
-    model, batch = tiny.llama(attn_implementation="eager").eval(), prompt(2, left=[0, 20])
+    model, batch = llama(attn_implementation="eager").eval(), prompt(2, left=[0, 20])
     expected = model.generate(**batch, max_new_tokens=3)
     parallelize(model, CPUS, slices=4)
     model.generate(**batch, max_new_tokens=1)

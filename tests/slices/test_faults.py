@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from pipehelper import Pipeline
-from tests.integrations import tiny
-from tests.slices.tools import chunks_run, rows
+from tests.slices.tools import chunks_run, llama, rows
 from tests.support import assert_same_gradients
 from tests.versions import enable_checkpointing
 
@@ -29,7 +28,7 @@ def interrupt():
 
 @pytest.fixture
 def bench(accelerators):
-    model, batch = tiny.llama(num_hidden_layers=2), rows()
+    model, batch = llama(), rows()
     enable_checkpointing(model)
     reference = copy.deepcopy(model)
     reference(**batch).loss.backward()

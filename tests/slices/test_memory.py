@@ -8,8 +8,7 @@ import transformers as hf
 from torch.profiler import profile
 
 from pipehelper import Pipeline, _torch
-from tests.integrations import tiny
-from tests.slices.tools import chunks_run, rows
+from tests.slices.tools import chunks_run, llama, rows
 
 
 def saved_bytes(model, batch, slices, cast=False):
@@ -47,20 +46,20 @@ def _alive():
     ids=["causal", "padded, under autocast", "sliding"],
 )
 def test_memory_is_linear_in_the_length_whatever_the_slices(kind, options, padding, cast):
-    model = tiny.llama(kind, num_hidden_layers=2, num_key_value_heads=2, use_cache=False, **options)
-    few, many = (saved_bytes(model, rows(length=256, left=[padding]), n, cast) for n in (2, 16))
-    long = saved_bytes(model, rows(length=1024, left=[padding]), 16, cast)
+    model = llama(kind, num_key_value_heads=2, use_cache=False, **options)
+    few, many = (saved_bytes(model, rows(length=256, left=[padding]), n, cast) for n in (2, 8))
+    long = saved_bytes(model, rows(length=1024, left=[padding]), 8, cast)
     assert many == pytest.approx(few, rel=0.05)
     assert long == pytest.approx(4 * many, rel=0.05)
 
 
 def test_slices_keep_what_the_plain_model_keeps_even_with_its_cache():
-    model, batch = tiny.llama(num_key_value_heads=2), rows(length=256)
+    model, batch = llama(num_key_value_heads=2), rows(length=256)
     assert saved_bytes(model, batch, 8) == pytest.approx(saved_bytes(model, batch, 1), rel=0.05)
 
 
 def test_attention_stays_on_its_fused_kernel():
-    pipe, batch = Pipeline(tiny.llama(), ["cpu"] * 2, slices=4), rows()
+    pipe, batch = Pipeline(llama(), ["cpu"] * 2, slices=4), rows()
     pipe.forward_backward(batch)
     with profile(experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)) as record:
         pipe.forward_backward(batch)
@@ -70,8 +69,8 @@ def test_attention_stays_on_its_fused_kernel():
 
 
 def test_a_step_leaves_nothing_on_the_devices(accelerators):
-    model, batch = tiny.llama(), rows(left=[3])
-    pipe = Pipeline(model, accelerators, slices=4)
+    model, batch = llama(), rows(left=[3])
+    pipe = Pipeline(model, accelerators[:2], slices=4)
     pipe.forward_backward(batch)
     gc.collect()
     before = list(map(torch.accelerator.memory_allocated, accelerators))

@@ -9,21 +9,13 @@ import transformers as hf
 from pipehelper import Pipeline
 from pipehelper.batch import tensors
 from tests.integrations import tiny
-from tests.slices.tools import assert_slices_exactly, chunks_run, rows
+from tests.slices.tools import CPUS, assert_runs_unsliced, assert_slices_exactly, chunks_run, llama, rows
 from tests.support import LanguageModel, language_loss, tokens
 from tests.versions import cache_of, with_cache
 
-CPUS = ["cpu", "cpu"]
-
-
-def assert_runs_unsliced(model, batch, cause, compute_loss=None, **options):
-    with pytest.warns(UserWarning, match=f"not sliced.*{cause}") as caught:
-        pipe = assert_slices_exactly(model, CPUS, batch, compute_loss, **{"pieces": 1, **options})
-    assert len(caught) == len(pipe.fallbacks) == 1
-
 
 def test_bidirectional_attention():
-    assert_runs_unsliced(tiny.llama(is_causal=False), rows(), "bidirectional")
+    assert_runs_unsliced(llama(is_causal=False), rows(), "bidirectional")
 
 
 def test_an_encoder():
@@ -31,7 +23,7 @@ def test_an_encoder():
 
 
 def test_recurrent_layers():
-    model = tiny.llama(hf.Lfm2ForCausalLM, layer_types=["conv", "full_attention"] * 2)
+    model = llama(hf.Lfm2ForCausalLM, layer_types=["conv", "full_attention"])
     assert_runs_unsliced(model, rows(), "recurrent")
 
 
@@ -50,7 +42,7 @@ def test_recurrent_layers():
     ids=lambda rope: rope["rope_type"],
 )
 def test_positions_that_stretch_only_beyond_the_checked_row(rope, dtype):
-    model = tiny.llama(rope_parameters={**rope, "rope_theta": 1e4}, max_position_embeddings=40).to(dtype)
+    model = llama(rope_parameters={**rope, "rope_theta": 1e4}, max_position_embeddings=40).to(dtype)
     reference, pipe = copy.deepcopy(model), Pipeline(model, CPUS, slices=4)
     with torch.no_grad():
         with chunks_run(pipe, 4):
@@ -62,7 +54,7 @@ def test_positions_that_stretch_only_beyond_the_checked_row(rope, dtype):
 
 
 def test_eager_attention_from_padding_on_the_left():
-    model = tiny.llama(attn_implementation="eager")
+    model = llama(attn_implementation="eager")
     assert_slices_exactly(copy.deepcopy(model), CPUS, rows(left=[5], prompt=8))
     with pytest.warns(UserWarning, match="padding on the left"):
         assert_slices_exactly(model, CPUS, rows(left=[5]), pieces=1)
@@ -70,11 +62,11 @@ def test_eager_attention_from_padding_on_the_left():
 
 def test_layers_that_are_skipped_at_random():
     sizes = {"ffn_dim": 32, "word_embed_proj_dim": 16, "dropout": 0.0, "layerdrop": 1e-9}
-    assert_runs_unsliced(tiny.llama(hf.OPTForCausalLM, **sizes), rows(), "skips layers")
+    assert_runs_unsliced(llama(hf.OPTForCausalLM, **sizes), rows(), "skips layers")
 
 
 def test_noise_whose_size_depends_on_the_length():
-    model = tiny.llama()
+    model = llama()
     model.model.embed_tokens.neftune_noise_alpha = 1e-9
     model.model.embed_tokens.register_forward_hook(hf.integrations.neftune.neftune_post_forward_hook)
     assert_runs_unsliced(model, rows(), "random numbers")
@@ -84,18 +76,18 @@ def test_a_hook_that_keeps_a_layers_output():
     def compute_loss(model, batch):
         return model(**batch).loss + kept["hidden"][:, 0].square().mean()
 
-    model, kept = tiny.llama(), {}
+    model, kept = llama(), {}
     model.model.layers[1].register_forward_hook(lambda *call: kept.update(hidden=call[2]))
     assert_runs_unsliced(model, rows(), "hook", compute_loss)
 
 
 def test_a_mask_of_the_users_own():
     batch = rows() | {"attention_mask": torch.ones(1, 1, 50, 50, dtype=torch.bool)}
-    assert_runs_unsliced(tiny.llama(), batch, "attention_mask")
+    assert_runs_unsliced(llama(), batch, "attention_mask")
 
 
 def test_a_cache_that_holds_tokens():
-    model, ids = tiny.llama().eval(), rows()["input_ids"]
+    model, ids = llama().eval(), rows()["input_ids"]
     expected = model.generate(ids, max_new_tokens=3)
     with torch.no_grad():
         cache = cache_of(model(ids[:, :10]))
@@ -106,7 +98,7 @@ def test_a_cache_that_holds_tokens():
 
 
 def test_the_check_leaves_the_cache_of_a_recurrent_model_alone():
-    model = tiny.llama(hf.Lfm2ForCausalLM, layer_types=["conv", "full_attention"] * 2).eval()
+    model = llama(hf.Lfm2ForCausalLM, layer_types=["conv", "full_attention"]).eval()
     ids, options = rows()["input_ids"], {"max_new_tokens": 2, "return_dict_in_generate": True}
     expected = model.generate(ids, **options)
     with pytest.warns(UserWarning, match="recurrent"):
@@ -115,7 +107,7 @@ def test_the_check_leaves_the_cache_of_a_recurrent_model_alone():
 
 
 def test_a_compute_loss_on_several_chunks():
-    assert_runs_unsliced(tiny.llama(), rows(2), "compute_loss", tiny.own_loss, chunks=2, pieces=2)
+    assert_runs_unsliced(llama(), rows(2), "compute_loss", tiny.own_loss, chunks=2, pieces=2)
 
 
 def test_a_model_that_takes_no_cache():
@@ -125,4 +117,4 @@ def test_a_model_that_takes_no_cache():
 @pytest.mark.parametrize("slices", [0, -1, 2.5, "4", True])
 def test_a_bad_number(slices):
     with pytest.raises(ValueError, match="slices"):
-        Pipeline(tiny.llama(), CPUS, slices=slices)
+        Pipeline(llama(), CPUS, slices=slices)

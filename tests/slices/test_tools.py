@@ -12,7 +12,7 @@ from tests import versions
 from tests.integrations import quantised, tiny
 from tests.integrations.trainers import assert_same_run, rows_of, weights
 from tests.overlap import overlapping
-from tests.slices.tools import chunks_run, rows
+from tests.slices.tools import chunks_run, llama, rows
 from tests.support import assert_same_gradients
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -37,10 +37,10 @@ def test_a_window_too_short_to_fill_the_devices(arguments, accelerators, line):
 
     def build_ours():
         if line == "attach":
-            return attach(build(), accelerators, slices=4)
-        return build(PipelineTrainer, lambda model: Pipeline(model, accelerators, slices=4))
+            return attach(build(), accelerators[:2], slices=4)
+        return build(PipelineTrainer, lambda model: Pipeline(model, accelerators[:2], slices=4))
 
-    model, data = tiny.llama(), rows_of(rows(4, right=[0, 9]))
+    model, data = llama(), rows_of(rows(4, right=[0, 9]))
     compare(build, build_ours)
 
 
@@ -57,11 +57,19 @@ def test_sft_with_lora_checkpointing_and_a_fused_head(arguments, accelerators, p
             copy.deepcopy(model), args, None, data, None, tiny.tokenizer(), peft_config=lora
         )
 
-    model, ids = tiny.llama(), rows(8, 24 if packing else 48)["input_ids"]
+    model, ids = llama(), rows(8, 24 if packing else 48)["input_ids"]
     data = datasets.Dataset.from_dict({"input_ids": ids.tolist()})
-    compare(build, lambda: attach(build(), accelerators, slices=4))
+    compare(build, lambda: attach(build(), accelerators[:2], slices=4))
 
 
+@pytest.fixture
+def _offline_and_uncompiled(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # bitsandbytes looks for a kernel
+    with torch.compiler.set_stance("force_eager"):  # its portable ones would be compiled for each shape
+        yield
+
+
+@pytest.mark.usefixtures("_offline_and_uncompiled")
 @pytest.mark.parametrize("method", ["nf4", "torchao"])
 def test_qlora(tmp_path, accelerators, method):
     peft = pytest.importorskip("peft")
@@ -72,7 +80,7 @@ def test_qlora(tmp_path, accelerators, method):
             model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         )
 
-    tiny.llama(hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
+    llama(hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
     batch, reference = rows(), adapted(quantised.on_one_device(tmp_path, method, accelerators[0]))
     reference(**{name: x.to(accelerators[0]) for name, x in batch.items()}).loss.backward()
     model = adapted(load(tmp_path, accelerators[:2], quantization_config=quantised.config(method)).model)

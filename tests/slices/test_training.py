@@ -10,12 +10,20 @@ from torch.nn import functional
 from pipehelper import Chunks, Pipeline
 from tests.integrations import tiny
 from tests.overlap import overlapping
-from tests.slices.tools import LENGTH, assert_slices_exactly, chunks_run, packed, rows
+from tests.slices.tools import (
+    CPUS,
+    LENGTH,
+    assert_same_step,
+    assert_slices_exactly,
+    chunks_run,
+    llama,
+    packed,
+    rows,
+)
 from tests.support import assert_same_gradients, gradients
 from tests.versions import enable_checkpointing
 
 pytestmark = pytest.mark.filterwarnings("error")
-CPUS = ["cpu", "cpu"]
 
 
 def test_one_row_is_exact_and_overlaps(devices):
@@ -29,12 +37,11 @@ def test_one_row_is_exact_and_overlaps(devices):
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zb-v", "sequential"])
 def test_rows_and_slices_combine(schedule):
-    batch, model = rows(3, right=[0, 9, 30]), tiny.llama()
+    batch, model = rows(3, right=[0, 9, 30]), (llama if schedule in ("1f1b", "sequential") else tiny.llama)()
+    parts = [{name: x[part] for name, x in batch.items()} for part in (slice(2), slice(2, 3))]
+    expected = torch.stack([model(**part).loss.detach() for part in parts])
     pipe = assert_slices_exactly(model, CPUS, batch, pieces=8, chunks=2, schedule=schedule)
-    with torch.no_grad():
-        parts = [{name: x[part] for name, x in batch.items()} for part in (slice(2), slice(2, 3))]
-        expected = torch.stack([model(**part).loss for part in parts])
-        torch.testing.assert_close(pipe.forward_backward(batch).chunk_losses, expected)
+    torch.testing.assert_close(pipe.forward_backward(batch).chunk_losses, expected)
 
 
 @pytest.mark.parametrize(
@@ -45,62 +52,64 @@ def test_rows_and_slices_combine(schedule):
         pytest.param(lambda: rows(2, prompt=LENGTH - 3), id="a prompt that fills three slices"),
     ],
 )
-def test_padding_and_masked_prompts(devices, batch):
-    assert_slices_exactly(tiny.llama(), devices[:2], batch(), chunks=1)
+def test_padding_and_masked_prompts(accelerators, batch):
+    assert_slices_exactly(llama(), accelerators[:2], batch(), chunks=1)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("window", [4, 35])
+@pytest.mark.parametrize(("attention", "window"), [("sdpa", 4), ("sdpa", 35), ("eager", 35)])
 def test_sliding_windows_shorter_and_longer_than_the_checked_row(attention, window):
-    model = tiny.llama(hf.MistralForCausalLM, sliding_window=window, attn_implementation=attention)
+    model = llama(hf.MistralForCausalLM, sliding_window=window, attn_implementation=attention)
     assert_slices_exactly(model, CPUS, rows(2, right=[0, 7]), chunks=1)
 
 
-@pytest.mark.parametrize(
-    ("lengths", "pieces"),
-    [([[3, 40, 7]], 5), ([[6] * 8 + [1, 1]], 4), ([[25, 25], [50]], 8)],
-)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_packed_documents_stay_apart(lengths, pieces, attention):
-    model = tiny.llama(attn_implementation=attention)
-    assert_slices_exactly(model, CPUS, packed(*lengths), pieces=pieces)
+def test_packed_documents_stay_apart(attention):
+    pipe = assert_slices_exactly(llama(attn_implementation=attention), CPUS, packed([3, 40, 7]), pieces=5)
+    for lengths, pieces in [([[6] * 8 + [1, 1]], 4), ([[25, 25], [50]], 8)]:
+        with chunks_run(pipe, pieces):
+            assert_same_step(pipe, packed(*lengths))
 
 
 def test_packed_documents_that_the_plain_model_lets_mix_are_mixed():
-    assert_slices_exactly(tiny.llama(), CPUS, packed([20, 30]) | {"use_cache": True})
+    assert_slices_exactly(llama(), CPUS, packed([20, 30]) | {"use_cache": True})
 
 
 def test_a_flattening_collator():
     collate = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     batch = collate([{"input_ids": torch.randint(3, 40, (n,)).tolist()} for n in (24, 26)])
-    assert_slices_exactly(tiny.llama(use_cache=False), CPUS, batch)
+    assert_slices_exactly(llama(use_cache=False), CPUS, batch)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_the_models_own_checkpointing_still_saves_memory(devices, reentrant):
-    model, calls = tiny.llama(), []
+def test_the_models_own_checkpointing_still_saves_memory(accelerators, reentrant):
+    model, calls = llama(), []
     enable_checkpointing(model, {"use_reentrant": reentrant})
-    pipe = assert_slices_exactly(model, devices[:2], batch := packed([12, 38]), pieces=4)
     model.model.layers[1].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
-    pipe.forward_backward(batch)
+    pipe = assert_slices_exactly(model, accelerators[:2], batch := packed([12, 38]), pieces=4)
     calls.clear()
     pipe.forward_backward(batch)
     assert len(calls) == 2 * 4
     assert model.model.layers[0].gradient_checkpointing
 
 
-def test_recompute(devices):
-    assert_slices_exactly(tiny.gpt2(), devices, rows(left=[4]), recompute=True)
+def gpt2(dropout=0.0):
+    model = tiny.gpt2(dropout)
+    model.config.n_layer = 2
+    return type(model)(model.config)
 
 
-def test_dropout_repeats_and_is_replayed(devices):
+def test_recompute(accelerators):
+    assert_slices_exactly(gpt2(), accelerators[:2], rows(left=[4]), recompute=True)
+
+
+def test_dropout_repeats_and_is_replayed(accelerators):
     def step(**options):
         torch.manual_seed(1)
-        pipe = Pipeline(model := copy.deepcopy(original), devices[:2], slices=4, **options)
+        pipe = Pipeline(model := copy.deepcopy(original), accelerators[:2], slices=4, **options)
         with chunks_run(pipe, 4):
             return pipe.forward_backward(batch).loss.item(), gradients(model)
 
-    original, batch = tiny.gpt2(dropout=0.3), rows()
+    original, batch = gpt2(dropout=0.3), rows()
     loss, expected = step()
     assert abs(loss - original.eval()(**batch).loss.item()) > 1e-3
     original.train()
@@ -109,17 +118,17 @@ def test_dropout_repeats_and_is_replayed(devices):
 
 
 @pytest.mark.parametrize("targets", [["q_proj"], "all-linear"])
-def test_lora(devices, targets):
+def test_lora(accelerators, targets):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
-    assert_slices_exactly(peft.get_peft_model(tiny.llama(), config), devices[:2], rows(prompt=30))
+    assert_slices_exactly(peft.get_peft_model(llama(), config), accelerators[:2], rows(prompt=30))
 
 
-def test_autocast(devices):
-    model, batch = tiny.llama(), rows()
-    reference, kind = copy.deepcopy(model), torch.device(devices[0]).type
+def test_autocast(accelerators):
+    model, batch = llama(), rows()
+    reference, kind = copy.deepcopy(model), torch.device(accelerators[0]).type
     reference(**batch).loss.backward()
-    pipe = Pipeline(model, devices[:2], slices=4)
+    pipe = Pipeline(model, accelerators[:2], slices=4)
     with torch.autocast(kind, torch.bfloat16), chunks_run(pipe, 4):
         pipe.forward_backward(batch)
     for name, expected in gradients(reference).items():
@@ -127,7 +136,7 @@ def test_autocast(devices):
 
 
 def test_a_count_a_normalizer_and_a_scaler():
-    model, batch = tiny.llama(), rows(2, right=[0, 20])
+    model, batch = llama(), rows(2, right=[0, 20])
     assert_slices_exactly(copy.deepcopy(model), CPUS, batch | {"num_items_in_batch": 200}, pieces=8, chunks=2)
     reference = copy.deepcopy(model)
     (reference(**batch).loss * 78 / 100 * 8).backward()
@@ -138,7 +147,7 @@ def test_a_count_a_normalizer_and_a_scaler():
 
 
 def test_chunks_of_unequal_lengths_and_one_without_labels():
-    model, pieces = tiny.llama(), [rows(length=40), rows(prompt=LENGTH), rows(length=3)]
+    model, pieces = llama(), [rows(length=40), rows(prompt=LENGTH), rows(length=3)]
     reference = copy.deepcopy(model)
     ((39 * reference(**pieces[0]).loss + 2 * reference(**pieces[2]).loss) / 41).backward()
     with chunks_run(pipe := Pipeline(model, CPUS, slices=4), 5):
@@ -147,16 +156,14 @@ def test_chunks_of_unequal_lengths_and_one_without_labels():
 
 
 def test_a_head_that_does_not_shift():
-    model = tiny.llama(hf.LlamaForTokenClassification, num_labels=3, classifier_dropout=0.0)
+    model = llama(hf.LlamaForTokenClassification, num_labels=3, classifier_dropout=0.0)
     batch = rows()
     assert_slices_exactly(model, CPUS, batch | {"labels": batch["labels"] % 3})
 
 
 def test_a_load_balancing_loss_is_taken_over_the_whole_row():
     options = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 1.0}
-    assert_slices_exactly(
-        tiny.llama(hf.MixtralForCausalLM, **options), CPUS, rows(2), chunks=1, whole_head=True
-    )
+    assert_slices_exactly(llama(hf.MixtralForCausalLM, **options), CPUS, rows(2), chunks=1, whole_head=True)
 
 
 @pytest.mark.parametrize("check", [False, True])
@@ -167,16 +174,17 @@ def test_a_compute_loss_is_called_once_for_the_whole_row(check):
         return functional.cross_entropy(logits.mean(1), batch[1])
 
     calls, batch = [], (rows()["input_ids"], torch.tensor([5]))
-    pipe = assert_slices_exactly(tiny.llama(), CPUS, batch, compute_loss, check=check)
+    pipe = assert_slices_exactly(llama(), CPUS, batch, compute_loss, check=check)
     assert calls == [LENGTH] * 3
     assert pipe.verify(batch, compute_loss)
 
 
-def test_a_hook_that_waits_for_a_gradient_runs_once():
-    model, calls = tiny.llama(), []
-    pipe = assert_slices_exactly(model, CPUS, batch := rows())
-    model.lm_head.weight.register_post_accumulate_grad_hook(calls.append)
-    model.model.layers[0].mlp.up_proj.weight.register_post_accumulate_grad_hook(calls.append)
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_that_waits_for_a_gradient_runs_once(register):
+    model, batch, calls = llama(), rows(), []
+    pipe = Pipeline(model, CPUS, slices=4)
+    for weight in (model.lm_head.weight, model.model.layers[0].mlp.up_proj.weight):
+        getattr(weight, register)(calls.append)
     with chunks_run(pipe, 4):
         pipe.forward_backward(batch)
     assert len(calls) == 2
@@ -194,6 +202,6 @@ def test_a_hook_that_waits_for_a_gradient_runs_once():
     ],
 )
 def test_by_default_long_rows_are_sliced_where_they_are_too_few(count, length, options, expected):
-    model = tiny.llama(hidden_size=32, intermediate_size=1024, num_hidden_layers=2)
+    model = llama(hidden_size=32, intermediate_size=1024)
     with torch.no_grad(), chunks_run(pipe := Pipeline(model, CPUS, **options), expected):
         pipe.forward_backward(rows(count, length))

@@ -3,7 +3,9 @@
 import copy
 from contextlib import contextmanager
 
+import pytest
 import torch
+import transformers as hf
 
 from pipehelper import Pipeline
 from pipehelper.schedules.schedule import F
@@ -11,6 +13,13 @@ from tests.integrations import tiny
 from tests.support import assert_same_gradients
 
 LENGTH = 50
+CPUS = ["cpu", "cpu"]
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+def llama(kind=hf.LlamaForCausalLM, **options):
+    """With a layer for each of two devices, since the check's time goes by the number of modules."""
+    return tiny.llama(kind, **{"num_hidden_layers": 2, **options})
 
 
 def rows(count=1, length=LENGTH, left=(), right=(), prompt=0):
@@ -48,18 +57,37 @@ def head_widths(model):
     return widths
 
 
+def assert_same_step(pipe, batch, compute_loss=None):
+    """Against a copy of the model as it is now."""
+    reference = copy.deepcopy(pipe.model)
+    reference.zero_grad()
+    expected = (compute_loss or tiny.own_loss)(reference, copy.deepcopy(batch))
+    expected.backward()
+    _assert_step_gives(pipe, batch, compute_loss, expected, reference)
+
+
 def assert_slices_exactly(model, devices, batch, compute_loss=None, *, pieces=4, whole_head=False, **options):
     """The first step probes, and the second does not."""
     reference = copy.deepcopy(model)
     expected = (compute_loss or tiny.own_loss)(reference, copy.deepcopy(batch))
     expected.backward()
     pipe = Pipeline(model, devices, **{"slices": 4, "timeout": 60, **options})
-    tolerances, widths = {"rtol": 1e-4, "atol": 1e-5}, head_widths(model) if pieces > 2 else None
+    widths = head_widths(model) if pieces > 2 else None
     for _ in range(2):
-        model.zero_grad()
         with chunks_run(pipe, pieces):
-            result = pipe.forward_backward(copy.deepcopy(batch), compute_loss)
-        torch.testing.assert_close(result.loss.cpu(), expected.detach(), **tolerances)
-        assert_same_gradients(model, reference, **tolerances)
+            _assert_step_gives(pipe, batch, compute_loss, expected, reference)
     assert widths is None or (widths[-1] == LENGTH) == whole_head
     return pipe
+
+
+def assert_runs_unsliced(model, batch, cause, compute_loss=None, **options):
+    with pytest.warns(UserWarning, match=f"not sliced.*{cause}") as caught:
+        pipe = assert_slices_exactly(model, CPUS, batch, compute_loss, **{"pieces": 1, **options})
+    assert len(caught) == len(pipe.fallbacks) == 1
+
+
+def _assert_step_gives(pipe, batch, compute_loss, loss, reference):
+    pipe.model.zero_grad()
+    result = pipe.forward_backward(copy.deepcopy(batch), compute_loss)
+    torch.testing.assert_close(result.loss.cpu(), loss.detach(), **CLOSE)
+    assert_same_gradients(pipe.model, reference, **CLOSE)
