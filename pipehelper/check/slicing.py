@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipehelper import _torch
 from pipehelper.batch import describe, map_tensors, named_leaves
 from pipehelper.batch.containers import is_cache
 from pipehelper.calls.sliced import SlicedCall, parts_of
@@ -125,6 +126,7 @@ def check_positions(engine: Engine, decoder: nn.Module, tokens: Tokens, traits: 
 def _trial(engine: Engine) -> Iterator[Trial]:
     try:
         with (
+            _torch.hooks_suspended(engine.model.parameters()),  # they may keep a record of the gradients
             Trial(engine, LockstepScheduler(engine.plan), ()) as trial,
             _as_cause("On a short row it raises"),
         ):

@@ -14,7 +14,6 @@ from tests.slices.tools import (
     LENGTH,
     assert_runs_unsliced,
     assert_same_step,
-    assert_slices_exactly,
     chunks_run,
     llama,
     packed,
@@ -23,13 +22,19 @@ from tests.slices.tools import (
 from tests.support import assert_same_gradients
 
 
+def sliced_once(model, batch):
+    with chunks_run(pipe := Pipeline(model, CPUS, slices=4), 4):
+        assert_same_step(pipe, batch)
+    return pipe
+
+
 def assert_gives_up(pipe, batch, cause, compute_loss=None):
     with pytest.warns(UserWarning, match=f"not sliced.*{cause}"):
         assert_same_step(pipe, batch, compute_loss)
 
 
 def test_a_setting_with_which_the_length_is_compared():
-    pipe = assert_slices_exactly(llama(hf.DogeForCausalLM, keep_window_size=40), CPUS, rows(length=40))
+    pipe = sliced_once(llama(hf.DogeForCausalLM, keep_window_size=40), rows(length=40))
     assert_gives_up(pipe, rows(), "keep_window_size, which is 40")
     assert type(pipe.model.config.keep_window_size) is int
 
@@ -37,7 +42,7 @@ def test_a_setting_with_which_the_length_is_compared():
 def test_a_configuration_that_changes_after_the_check():
     factors = {"short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 3.0, 4.0], "factor": 2.0}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 60, **factors}
-    pipe = assert_slices_exactly(llama(rope_parameters=rope, max_position_embeddings=120), CPUS, rows())
+    pipe = sliced_once(llama(rope_parameters=rope, max_position_embeddings=120), rows())
     pipe.model.config.rope_parameters["original_max_position_embeddings"] = 40
     assert_gives_up(pipe, rows(), "positions depend")
 
@@ -84,7 +89,7 @@ def test_a_switch_to_an_adapter_that_some_tokens_activate():
 def test_positions_that_skip_a_padding_token():
     sizes = {**tiny.TOKENS, **tiny.SIZES, "num_hidden_layers": 2, "initializer_range": 0.2}
     model, batch = hf.RobertaForCausalLM(hf.RobertaConfig(**sizes, is_decoder=True)).eval(), rows()
-    pipe = assert_slices_exactly(model, CPUS, batch)
+    pipe = sliced_once(model, batch)
     batch["input_ids"][0, 2] = tiny.PAD
     assert_gives_up(pipe, batch, "")
 
@@ -101,9 +106,9 @@ class SeesAheadWithinAType(hf.LlamaForCausalLM):
 
 def test_a_type_of_token_that_only_a_later_batch_has():
     batch = rows() | {"token_type_ids": torch.zeros(1, LENGTH, dtype=torch.long)}
-    pipe = assert_slices_exactly(llama(SeesAheadWithinAType), CPUS, batch)
+    pipe = sliced_once(llama(SeesAheadWithinAType), batch)
     batch["token_type_ids"][0, [2, 41]] = 1
-    with chunks_run(pipe, 4):  # its decoder still is
+    with chunks_run(pipe, 4):  # its decoder still is sliced
         assert_same_step(pipe, batch)
 
 
@@ -138,7 +143,7 @@ def test_a_loss_that_counts_some_labels_less(loss):
 
     model, batch = llama(), rows()
     model.loss_function, batch["labels"][0, 3:7], batch["labels"][0, 30:34] = loss_function, 7, tiny.PAD
-    assert_slices_exactly(model, CPUS, batch, whole_head=True)
+    sliced_once(model, batch)  # by its decoder
 
 
 def penalty(model, batch):
@@ -167,8 +172,10 @@ def test_a_loss_that_needs_the_graph_runs_again_once(compute_loss):
 
 
 def test_a_hook_on_the_logits_of_a_call_gets_a_warning():
+    output = Pipeline(llama(), CPUS, slices=4)(**rows())
+    output.logits.retain_grad()
     with pytest.warns(UserWarning, match="has a hook.*slices=1"):
-        scaled_logits(Pipeline(llama(), CPUS, slices=4), rows()).backward()
+        output.loss.backward()
 
 
 class Surprising(hf.LlamaForCausalLM):

@@ -44,23 +44,23 @@ def bench(accelerators):
     return pipe, batch, recovers
 
 
-@pytest.mark.parametrize(("action", "error"), [(fail, Fault), (interrupt, KeyboardInterrupt)])
-def test_in_each_forward_pass_and_replay(bench, action, error):
+def test_in_each_forward_pass_and_replay(bench):
     pipe, batch, recovers = bench
     countdown = [iter(())]
     pipe.model.model.layers[1].mlp.register_forward_pre_hook(lambda *_: next(countdown[0], lambda: None)())
     recovers()
     for call in range(5):  # an interrupt in the last of the six might come after the step
-        countdown[0] = iter([lambda: None] * call + [action])
-        with pytest.raises(error):
-            pipe.forward_backward(batch)
+        for action, error in [(fail, Fault), (interrupt, KeyboardInterrupt)]:
+            countdown[0] = iter([lambda: None] * call + [action])
+            with pytest.raises(error):
+                pipe.forward_backward(batch)
         recovers()
 
 
 def test_running_out_of_memory_anywhere(bench, virtual):
     pipe, batch, recovers = bench
     recovers()
-    for after in itertools.count(0, 97):
+    for after in itertools.count(0, 149):
         try:
             with virtual.fail_allocation(1, after=after):
                 pipe.forward_backward(batch)

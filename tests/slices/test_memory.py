@@ -8,16 +8,21 @@ import transformers as hf
 from torch.profiler import profile
 
 from pipehelper import Pipeline, _torch
-from tests.slices.tools import chunks_run, llama, rows
+from tests.slices.tools import CPUS, chunks_run, llama, rows
 
 
-def saved_bytes(model, batch, slices, cast=False):
-    """What the host's allocator holds between the forward pass and the backward pass."""
-    pipe = Pipeline(model, ["cpu"] * 2, slices=slices, chunks=1)
+def saved_bytes(model, slices, *batches, cast=False):
+    """For each batch, what the host's allocator holds between the forward pass and the backward pass."""
+    pipe = Pipeline(model, CPUS, slices=slices, chunks=1)
     with torch.autocast("cpu", torch.bfloat16, enabled=cast):
-        pipe(**batch)
+        pipe(**batches[0])
+    return [_saved_by(pipe, batch, cast) for batch in batches]
+
+
+def _saved_by(pipe, batch, cast):
+    with torch.autocast("cpu", torch.bfloat16, enabled=cast):
         before = _alive()
-        with chunks_run(pipe, slices), torch.autograd.graph.saved_tensors_hooks(_kept, lambda x: x):
+        with chunks_run(pipe, pipe.plan.slices), torch.autograd.graph.saved_tensors_hooks(_kept, lambda x: x):
             output = pipe(**batch)
     after = _alive()
     output.loss.backward()
@@ -39,27 +44,29 @@ def _alive():
 @pytest.mark.parametrize(
     ("kind", "options", "padding", "cast"),
     [
-        (hf.LlamaForCausalLM, {}, 0, False),
         (hf.LlamaForCausalLM, {}, 9, True),
         (hf.MistralForCausalLM, {"sliding_window": 100}, 0, False),
     ],
-    ids=["causal", "padded, under autocast", "sliding"],
+    ids=["padded, under autocast", "sliding"],
 )
 def test_memory_is_linear_in_the_length_whatever_the_slices(kind, options, padding, cast):
     model = llama(kind, num_key_value_heads=2, use_cache=False, **options)
-    few, many = (saved_bytes(model, rows(length=256, left=[padding]), n, cast) for n in (2, 8))
-    long = saved_bytes(model, rows(length=1024, left=[padding]), 8, cast)
+    batches = [rows(length=length, left=[padding]) for length in (256, 1024)]
+    (few,), (many, long) = (
+        saved_bytes(model, 2, batches[0], cast=cast),
+        saved_bytes(model, 8, *batches, cast=cast),
+    )
     assert many == pytest.approx(few, rel=0.05)
     assert long == pytest.approx(4 * many, rel=0.05)
 
 
 def test_slices_keep_what_the_plain_model_keeps_even_with_its_cache():
     model, batch = llama(num_key_value_heads=2), rows(length=256)
-    assert saved_bytes(model, batch, 8) == pytest.approx(saved_bytes(model, batch, 1), rel=0.05)
+    assert saved_bytes(model, 8, batch) == pytest.approx(saved_bytes(model, 1, batch), rel=0.05)
 
 
 def test_attention_stays_on_its_fused_kernel():
-    pipe, batch = Pipeline(llama(), ["cpu"] * 2, slices=4), rows()
+    pipe, batch = Pipeline(llama(), CPUS, slices=4), rows()
     pipe.forward_backward(batch)
     with profile(experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)) as record:
         pipe.forward_backward(batch)

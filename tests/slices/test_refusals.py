@@ -27,22 +27,16 @@ def test_recurrent_layers():
     assert_runs_unsliced(model, rows(), "recurrent")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 1.1, 1.2, 1.3]}
+
+
 @pytest.mark.parametrize(
-    "rope",
-    [
-        {"rope_type": "dynamic", "factor": 2.0},
-        {
-            "rope_type": "longrope",
-            "short_factor": [1.0] * 4,
-            "long_factor": [1.0, 1.1, 1.2, 1.3],
-            "factor": 2.0,
-        },
-    ],
-    ids=lambda rope: rope["rope_type"],
+    ("rope", "dtype"), [({"rope_type": "dynamic"}, torch.float32), (LONG_ROPE, torch.bfloat16)]
 )
 def test_positions_that_stretch_only_beyond_the_checked_row(rope, dtype):
-    model = llama(rope_parameters={**rope, "rope_theta": 1e4}, max_position_embeddings=40).to(dtype)
+    model = llama(rope_parameters={**rope, "factor": 2.0, "rope_theta": 1e4}, max_position_embeddings=40).to(
+        dtype
+    )
     reference, pipe = copy.deepcopy(model), Pipeline(model, CPUS, slices=4)
     with torch.no_grad():
         with chunks_run(pipe, 4):

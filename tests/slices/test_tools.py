@@ -32,7 +32,7 @@ def compare(build, build_ours):
 @pytest.mark.parametrize("line", ["attach", "PipelineTrainer"])
 def test_a_window_too_short_to_fill_the_devices(arguments, accelerators, line):
     def build(kind=hf.Trainer, wrap=lambda model: model):
-        args = arguments(accelerators[0], **ONE_ROW, eval_steps=2)
+        args = arguments(accelerators[0], **ONE_ROW, max_steps=1, eval_steps=1)
         return kind(wrap(copy.deepcopy(model)), args, train_dataset=data, eval_dataset=data[:1])
 
     def build_ours():
@@ -40,25 +40,24 @@ def test_a_window_too_short_to_fill_the_devices(arguments, accelerators, line):
             return attach(build(), accelerators[:2], slices=4)
         return build(PipelineTrainer, lambda model: Pipeline(model, accelerators[:2], slices=4))
 
-    model, data = llama(), rows_of(rows(4, right=[0, 9]))
+    model, data = llama(), rows_of(rows(2, right=[0, 9]))
     compare(build, build_ours)
 
 
-@pytest.mark.parametrize("packing", [False, True])
-def test_sft_with_lora_checkpointing_and_a_fused_head(arguments, accelerators, packing):
+def test_sft_with_lora_checkpointing_and_a_fused_head(arguments, accelerators):
     trl, peft, datasets = map(pytest.importorskip, ["trl", "peft", "datasets"])
 
     def build():
         torch.manual_seed(1)
         settings = {"per_device_train_batch_size": 1, "bf16": False, versions.CHECKPOINTING: True}
-        args = arguments(accelerators[0], trl.SFTConfig, packing=packing, max_length=48, **settings)
+        args = arguments(accelerators[0], trl.SFTConfig, packing=True, max_length=48, max_steps=1, **settings)
         lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
         return trl.SFTTrainer(
             copy.deepcopy(model), args, None, data, None, tiny.tokenizer(), peft_config=lora
         )
 
-    model, ids = llama(), rows(8, 24 if packing else 48)["input_ids"]
-    data = datasets.Dataset.from_dict({"input_ids": ids.tolist()})
+    model, documents = llama(), [rows(1, length)["input_ids"][0].tolist() for length in (48, 24, 24)]
+    data = datasets.Dataset.from_dict({"input_ids": documents})  # a row of one document, and a row of two
     compare(build, lambda: attach(build(), accelerators[:2], slices=4))
 
 

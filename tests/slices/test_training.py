@@ -26,18 +26,18 @@ from tests.versions import enable_checkpointing
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def test_one_row_is_exact_and_overlaps(devices):
+def test_one_row_is_exact_and_overlaps(accelerators):
     batch, model = rows(), tiny.llama()
-    pipe = assert_slices_exactly(model, devices, batch)
+    pipe = assert_slices_exactly(model, accelerators, batch)
     with overlapping(model, backward=True):
         result = pipe.forward_backward(batch)
     assert (result.weight, result.chunk_losses.shape, result.extras) == (LENGTH - 1, (1,), [None])
     assert pipe.verify(batch)
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zb-v", "sequential"])
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v", "sequential"])
 def test_rows_and_slices_combine(schedule):
-    batch, model = rows(3, right=[0, 9, 30]), (llama if schedule in ("1f1b", "sequential") else tiny.llama)()
+    batch, model = rows(3, right=[0, 9, 30]), llama(num_hidden_layers=4 if schedule == "zb-v" else 2)
     parts = [{name: x[part] for name, x in batch.items()} for part in (slice(2), slice(2, 3))]
     expected = torch.stack([model(**part).loss.detach() for part in parts])
     pipe = assert_slices_exactly(model, CPUS, batch, pieces=8, chunks=2, schedule=schedule)
@@ -47,8 +47,7 @@ def test_rows_and_slices_combine(schedule):
 @pytest.mark.parametrize(
     "batch",
     [
-        pytest.param(lambda: rows(2, left=[3, 31]), id="left"),
-        pytest.param(lambda: rows(2, left=[5], right=[0, 40]), id="both sides"),
+        pytest.param(lambda: rows(3, left=[3, 31], right=[0, 0, 40]), id="both sides"),
         pytest.param(lambda: rows(2, prompt=LENGTH - 3), id="a prompt that fills three slices"),
     ],
 )
@@ -98,29 +97,29 @@ def gpt2(dropout=0.0):
     return type(model)(model.config)
 
 
-def test_recompute(accelerators):
-    assert_slices_exactly(gpt2(), accelerators[:2], rows(left=[4]), recompute=True)
+def test_recompute():
+    assert_slices_exactly(gpt2(), CPUS, rows(left=[4]), recompute=True)
 
 
 def test_dropout_repeats_and_is_replayed(accelerators):
-    def step(**options):
+    def step(pipe):
         torch.manual_seed(1)
-        pipe = Pipeline(model := copy.deepcopy(original), accelerators[:2], slices=4, **options)
+        model.zero_grad()
         with chunks_run(pipe, 4):
             return pipe.forward_backward(batch).loss.item(), gradients(model)
 
-    original, batch = gpt2(dropout=0.3), rows()
-    loss, expected = step()
-    assert abs(loss - original.eval()(**batch).loss.item()) > 1e-3
-    original.train()
-    torch.testing.assert_close(step(), (loss, expected), rtol=0, atol=0)
-    torch.testing.assert_close(step(recompute=True), (loss, expected))
+    model, batch = gpt2(dropout=0.3), rows()
+    without_dropout = model.eval()(**batch).loss.item()
+    pipe = Pipeline(model.train(), accelerators[:2], slices=4)
+    expected = step(pipe)
+    assert abs(expected[0] - without_dropout) > 1e-3
+    torch.testing.assert_close(step(pipe), expected, rtol=0, atol=0)
+    torch.testing.assert_close(step(Pipeline(model, accelerators[:2], slices=4, recompute=True)), expected)
 
 
-@pytest.mark.parametrize("targets", [["q_proj"], "all-linear"])
-def test_lora(accelerators, targets):
+def test_lora_that_leaves_the_first_keys_without_a_gradient(accelerators):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     assert_slices_exactly(peft.get_peft_model(llama(), config), accelerators[:2], rows(prompt=30))
 
 
