@@ -7,6 +7,7 @@ nav:
   - index.md
   - parallelize.md
   - training.md
+  - long-rows.md
   - check.md
   - state.md
   - batches.md
