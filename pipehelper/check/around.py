@@ -7,7 +7,7 @@ of the graph than that is found out before any gradient is added, and runs again
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -90,7 +90,7 @@ class StepAroundSlices(PreparedStep):
         )
 
 
-def code_of(function: Callable[..., Any]) -> Hashable:
+def code_of(function: Callable[..., Any]) -> object:
     """The same for a closure that is made anew at each step."""
     while isinstance(function, partial):
         function = function.func

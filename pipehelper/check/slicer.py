@@ -71,7 +71,7 @@ class Slicer:
         has_encoder = any(getattr(model.config, "is_encoder_decoder", False) for model in models)
         self._decoders = [] if has_encoder else list(filter(is_decoder, models))
         self._decoder_of: dict[nn.Module, nn.Module | None] = {}
-        self._need_graph: set[Hashable] = set()  # the code of such functions
+        self._need_graph: set[object] = set()  # the code of such functions
 
     def call(
         self,
