@@ -1,6 +1,7 @@
 """What passes a comparison on a short row, and would still give another result on a long one."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -48,14 +49,17 @@ def test_a_configuration_that_changes_after_the_check():
 
 
 def test_rows_that_keep_growing_are_checked_once():
-    model, calls = llama(), []
-    model.model.norm.register_forward_pre_hook(lambda *_: calls.append(None))
+    def count(*_):
+        next(calls)  # a trial would undo an append to a list
+
+    model, calls = llama(), itertools.count()
+    model.model.norm.register_forward_pre_hook(count)
     pipe = Pipeline(model, CPUS, slices=4)
     with torch.no_grad():
         pipe(**rows(length=40))
-        calls.clear()
+        before = next(calls) + 1
         pipe(**rows(length=60))
-    assert len(calls) == 4
+    assert next(calls) - before == 4
 
 
 @pytest.mark.parametrize("in_place", [False, True])

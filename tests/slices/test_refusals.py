@@ -47,6 +47,30 @@ def test_positions_that_stretch_only_beyond_the_checked_row(rope, dtype):
             pipe(**rows(length=35))
 
 
+class Uneven(torch.nn.Module):
+    """Only its own gradient differs in the slices of a short row, by a factor."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.weight, self.factor = torch.nn.Parameter(torch.ones(16)), factor
+
+    def forward(self, x):
+        factor = 1 if x.shape[1] > 20 else self.factor
+        return x * (self.weight.detach() + factor * (self.weight - self.weight.detach()))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "pieces"),
+    [(torch.bfloat16, 1.3, 4), (torch.bfloat16, 0, 1), (torch.float32, 1.004, 1)],
+)
+@pytest.mark.filterwarnings("ignore:.*not sliced")
+def test_only_in_16_bits_may_one_gradient_be_off_by_more_than_the_tolerance(dtype, factor, pieces):
+    model = llama()
+    model.model.layers[1].post_attention_layernorm = Uneven(factor)
+    with chunks_run(pipe := Pipeline(model.to(dtype), CPUS, slices=4), pieces):
+        pipe.forward_backward(rows())
+
+
 def test_eager_attention_from_padding_on_the_left():
     model = llama(attn_implementation="eager")
     assert_slices_exactly(copy.deepcopy(model), CPUS, rows(left=[5], prompt=8))
