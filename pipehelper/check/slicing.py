@@ -7,27 +7,35 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
+from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pipehelper import _torch
 from pipehelper.batch import describe, map_tensors, named_leaves
 from pipehelper.batch.containers import is_cache
 from pipehelper.calls.sliced import SlicedCall, parts_of
+from pipehelper.check.blind_spots import blind_spots_noted
 from pipehelper.check.examination import TooLarge, failures_as
 from pipehelper.check.lockstep import LockstepScheduler
-from pipehelper.check.outcome import Digest, are_close
+from pipehelper.check.outcome import Digest, Outcome, are_close, gradient_errors
 from pipehelper.check.short_row import Traits
 from pipehelper.check.subjects import Differs
+from pipehelper.check.thresholds import thresholds_noted
 from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.loss.weights import has_count
 from pipehelper.runtime.engine import Engine
 from pipehelper.slices.checkpointing import checkpointing_off
 from pipehelper.slices.layout import Attention
-from pipehelper.slices.method import Method, Scoring
+from pipehelper.slices.method import Method, Scoring, Threshold
 from pipehelper.slices.tokens import CACHES, MAIN_INPUTS, CannotSlice, Tokens
+
+_COARSE = 1e-2  # the tolerances of 16-bit numbers are above this
+_OUTLIER = 7  # times the tolerance of bfloat16, it is still short of a gradient that is lost
 
 _DIFFERS = (
     "Slicing a short row changes {}, as it does where attention is bidirectional or a layer is recurrent."
@@ -122,6 +130,7 @@ def check_positions(engine: Engine, decoder: nn.Module, tokens: Tokens, traits: 
 def _trial(engine: Engine) -> Iterator[Trial]:
     try:
         with (
+            _torch.hooks_suspended(engine.model.parameters()),  # they may keep a record of the gradients
             Trial(engine, LockstepScheduler(engine.plan), ()) as trial,
             _as_cause("On a short row it raises"),
         ):
@@ -144,20 +153,35 @@ def _with_own_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: copy.deepcopy(value) if name in CACHES else value for name, value in kwargs.items()}
 
 
+def _has_only_rounded_gradients(outcome: Outcome, reference: Reference) -> bool:
+    """Slices round otherwise than a whole row, and with 16 bits a few gradients of a trained model show that.
+
+    For SmolLM2-135M in bfloat16, the median parameter's is off by 4%, and the worst by up to 33%.
+    """
+    errors = list(gradient_errors(outcome.gradients, reference.outcome.gradients).values())
+    if not errors or (tolerance := reference.tolerance) < _COARSE:
+        return False
+    return median(errors) <= tolerance and all(error <= _OUTLIER * tolerance for error in errors)
+
+
 class _Search:
     """Tries each method on the short row in `kwargs`."""
 
     def __init__(self, trial: Trial, target: Target, kwargs: dict[str, Any], traits: Traits) -> None:
         self._trial, self._target, self._kwargs, self._traits = trial, target, kwargs, traits
         self._returns_cache = False
+        self._blind_spots: list[str] = []
+        self._thresholds: set[Threshold] = set()
 
     def best(self, base: Method) -> Method:
         trial, traits, kwargs = self._trial, self._traits, self._kwargs
-        reference = trial.reference(self._plain, kwargs, bool(trial.engine.plan.recomputed))
+        reference = trial.reference(partial(self._plain, base), kwargs, bool(trial.engine.plan.recomputed))
         if reference.hooks_keep_features:
             raise CannotSlice("A forward hook keeps tensors for later, and would get those of each slice.")
         if any(drawn.numel() > 1 for drawn, _ in reference.noise.draws.values()):
             raise CannotSlice("It draws random numbers for the whole row.")
+        if self._blind_spots:
+            raise CannotSlice(self._blind_spots[0])
         sizes = {
             path[1:]: x.shape[1]
             for path, x in reference.outcome.outputs.items()
@@ -169,6 +193,7 @@ class _Search:
             fills_cache=self._returns_cache or base.cache_name in kwargs,
             kept=frozenset(path for path, size in sizes.items() if size == kwargs.get("logits_to_keep")),
             shifted=frozenset(path for path, size in sizes.items() if size == traits.length - 1),
+            thresholds=frozenset(self._thresholds),
         )
         scorings = [*[Scoring.SUM] * has_count(kwargs), Scoring.SHIFTED]
         scorings += [Scoring.UNSHIFTED] * (kwargs.get("labels") is not None)
@@ -189,9 +214,14 @@ class _Search:
                 cause = self._explained(name)
         raise CannotSlice(cause)
 
-    def _plain(self, kwargs: dict[str, Any]) -> Any:
-        kwargs = _with_own_cache(kwargs)
-        output = self._target.function(**kwargs)
+    def _plain(self, base: Method, kwargs: dict[str, Any]) -> Any:
+        model = self._trial.engine.model
+        with (
+            blind_spots_noted(model, self._target.decoder, self._blind_spots),
+            thresholds_noted(model, self._traits.length, base.attention.windows, self._thresholds),
+        ):
+            kwargs = _with_own_cache(kwargs)
+            output = self._target.function(**kwargs)
         self._returns_cache = any(is_cache(type(leaf)) for _, leaf in named_leaves(output))
         return self._visible(output, kwargs)
 
@@ -211,6 +241,8 @@ class _Search:
             outcome = trial.outcome(run)
         if (name := trial.engine.facts.auxiliary_loss()) is not None:  # it may pass for rounding
             raise CannotSlice(f"Its {name} is a loss over the whole row.")
+        if _has_only_rounded_gradients(outcome, reference):
+            outcome = replace(outcome, gradients=reference.outcome.gradients)
         return trial.difference(outcome, reference, is_call=True)
 
     def _visible(self, output: Any, kwargs: dict[str, Any]) -> Any:
