@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from statistics import median
 from typing import Any
 
 import torch
@@ -22,7 +21,8 @@ from pipehelper.calls.sliced import SlicedCall, parts_of
 from pipehelper.check.blind_spots import blind_spots_noted
 from pipehelper.check.examination import TooLarge, failures_as
 from pipehelper.check.lockstep import LockstepScheduler
-from pipehelper.check.outcome import Digest, Outcome, are_close, gradient_errors
+from pipehelper.check.outcome import Digest, are_close
+from pipehelper.check.rounding import without_rounding
 from pipehelper.check.short_row import Traits
 from pipehelper.check.subjects import Differs
 from pipehelper.check.thresholds import thresholds_noted
@@ -33,9 +33,6 @@ from pipehelper.slices.checkpointing import checkpointing_off
 from pipehelper.slices.layout import Attention
 from pipehelper.slices.method import Method, Scoring, Threshold
 from pipehelper.slices.tokens import CACHES, MAIN_INPUTS, CannotSlice, Tokens
-
-_COARSE = 1e-2  # the tolerances of 16-bit numbers are above this
-_OUTLIER = 7  # times the tolerance of bfloat16, it is still short of a gradient that is lost
 
 _DIFFERS = (
     "Slicing a short row changes {}, as it does where attention is bidirectional or a layer is recurrent."
@@ -153,17 +150,6 @@ def _with_own_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: copy.deepcopy(value) if name in CACHES else value for name, value in kwargs.items()}
 
 
-def _has_only_rounded_gradients(outcome: Outcome, reference: Reference) -> bool:
-    """Slices round otherwise than a whole row, and with 16 bits a few gradients of a trained model show that.
-
-    For SmolLM2-135M in bfloat16, the median parameter's is off by 4%, and the worst by up to 33%.
-    """
-    errors = list(gradient_errors(outcome.gradients, reference.outcome.gradients).values())
-    if not errors or (tolerance := reference.tolerance) < _COARSE:
-        return False
-    return median(errors) <= tolerance and all(error <= _OUTLIER * tolerance for error in errors)
-
-
 class _Search:
     """Tries each method on the short row in `kwargs`."""
 
@@ -241,8 +227,7 @@ class _Search:
             outcome = trial.outcome(run)
         if (name := trial.engine.facts.auxiliary_loss()) is not None:  # it may pass for rounding
             raise CannotSlice(f"Its {name} is a loss over the whole row.")
-        if _has_only_rounded_gradients(outcome, reference):
-            outcome = replace(outcome, gradients=reference.outcome.gradients)
+        outcome = without_rounding(outcome, reference.outcome, reference.tolerance)
         return trial.difference(outcome, reference, is_call=True)
 
     def _visible(self, output: Any, kwargs: dict[str, Any]) -> Any:

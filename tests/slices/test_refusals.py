@@ -48,27 +48,27 @@ def test_positions_that_stretch_only_beyond_the_checked_row(rope, dtype):
 
 
 class Uneven(torch.nn.Module):
-    """Only its own gradient differs in the slices of a short row, by a factor."""
+    """In the slices of a short row, its output and its own gradient are each off by a factor."""
 
-    def __init__(self, factor):
+    def __init__(self, *factors):
         super().__init__()
-        self.weight, self.factor = torch.nn.Parameter(torch.ones(16)), factor
+        self.weight, self.factors = torch.nn.Parameter(torch.ones(16)), factors
 
     def forward(self, x):
-        factor = 1 if x.shape[1] > 20 else self.factor
-        return x * (self.weight.detach() + factor * (self.weight - self.weight.detach()))
+        output, gradient = (1, 1) if x.shape[1] > 20 else self.factors
+        return output * x * (self.weight.detach() + gradient * (self.weight - self.weight.detach()))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "factor", "pieces"),
-    [(torch.bfloat16, 1.3, 4), (torch.bfloat16, 0, 1), (torch.float32, 1.004, 1)],
+    ("dtype", "factors", "pieces"),
+    [(torch.bfloat16, (1.05, 1.3), 4), (torch.bfloat16, (1, 0), 1), (torch.float32, (1, 1.004), 1)],
 )
 @pytest.mark.filterwarnings("ignore:.*not sliced")
-def test_only_in_16_bits_may_one_gradient_be_off_by_more_than_the_tolerance(dtype, factor, pieces):
-    model = llama()
-    model.model.layers[1].post_attention_layernorm = Uneven(factor)
+def test_only_in_16_bits_may_rounding_exceed_the_usual_tolerance(dtype, factors, pieces):
+    model = llama(hf.LlamaModel)
+    model.norm = Uneven(*factors)
     with chunks_run(pipe := Pipeline(model.to(dtype), CPUS, slices=4), pieces):
-        pipe.forward_backward(rows())
+        pipe(rows()["input_ids"])
 
 
 def test_eager_attention_from_padding_on_the_left():
