@@ -25,6 +25,7 @@ from pipehelper.check.formulas import NewFormula
 from pipehelper.check.layouts import MostChunks, has_chunks
 from pipehelper.check.slicer import Slicer
 from pipehelper.check.steps import CheckedSteps, Weight
+from pipehelper.check.trimmer import Trimmer
 from pipehelper.check.verification import Verification, verify
 from pipehelper.placement import Plan, make_plan, place, remove_dispatch_hooks
 from pipehelper.placement.apply.device_map import update_device_map
@@ -261,12 +262,9 @@ class Pipeline:
 
         def compare() -> Verification:
             most = chunk_count(engine, as_if_large=True)
-            sliced = self._slicer.step(
-                batch, partial(self._cut, batch), loss, weight, Scaling(), self._checks
-            )
-            if sliced is not None:
+            if (along := self._along_tokens(batch, loss, weight, Scaling(), self._checks)) is not None:
                 with suppress(NotSliced):
-                    return verify(engine, batch, sliced, loss)
+                    return verify(engine, batch, along, loss)
             if not self._checks:
                 return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
             steps = CheckedSteps(CheckedCalls(engine, self._slicer, most))
@@ -334,6 +332,7 @@ class Pipeline:
         self._replicas, rank = replicas, 0 if replicas is None else replicas.rank
         self._engine = Engine(model, plan, links, timeout, rank, harmless_state, check and replicas is None)
         self._checks, self._slicer = check, Slicer(self._engine)
+        self._trimmer = Trimmer(self._engine, self._slicer)
         self._checked_calls = CheckedCalls(self._engine, self._slicer)
         self._checked_steps = CheckedSteps(self._checked_calls)
         wrappers.guard(self, model)
@@ -420,10 +419,9 @@ class Pipeline:
         engine, replicas = self._engine, self._replicas
 
         def attempt() -> StepResult:
-            sliced = self._slicer.step(batch, partial(self._cut, batch), loss, weight, scaling, check)
-            if sliced is not None:
+            if (along := self._along_tokens(batch, loss, weight, scaling, check)) is not None:
                 with suppress(NotSliced):
-                    return sliced.run(engine, loss, scaling).result
+                    return along.run(engine, loss, scaling).result
             if not check:
                 return training.run(engine, self._cut(batch), loss, weight, scaling).result
             while True:
@@ -440,6 +438,15 @@ class Pipeline:
                     return training.run(engine, self._cut(batch, most=1), loss, weight, scaling).result
 
         return engine.exclusively(step)
+
+    def _along_tokens(
+        self, batch: Any, loss: ComputeLoss, weight: Weight, scaling: Scaling, check: bool
+    ) -> PreparedStep | None:
+        """The step with its rows sliced, or else trimmed, where that is right and pays."""
+        rows = partial(self._cut, batch)
+        step = self._slicer.step(batch, rows, loss, weight, scaling, check)
+        may_trim = check and loss is training.default_loss and weight is scaling.replicas is None
+        return self._trimmer.step(batch, rows) if step is None and may_trim else step
 
     def _cut(self, batch: Any, call: bool = False, most: MostChunks | None = None) -> Cut:
         main_input, on_doubt = getattr(self.model, "main_input_name", None), self._engine.warnings.once

@@ -133,7 +133,7 @@ class Slicer:
     ) -> PreparedStep | None:
         """For `forward_backward`. `cut` gives the batch in chunks of rows."""
         model = self._engine.model
-        if self._counts(model, batch)[1] == 1 or (decoder := self._decoder(model)) is None:
+        if self._counts(model, batch)[1] == 1 or self._decoder(model) is None:
             return None
         if self._needs_graph(compute_loss):
             return None
@@ -146,7 +146,7 @@ class Slicer:
         cause = "A compute_loss is called for whole rows, so it is sliced only if the batch is one chunk."
         if compute_loss is default_loss and all(isinstance(chunk, Mapping) for chunk in pieces.chunks):
             try:
-                return self._own_loss(decoder, pieces, count, weight, is_checked)
+                return self._own_loss(pieces, count, weight, is_checked)
             except CannotSlice as error:
                 cause = str(error)
         if len(pieces.rows) > 1:
@@ -165,6 +165,17 @@ class Slicer:
         """A quick look, before any check."""
         return bool(self._decoders) and self._counts(self._engine.model, batch)[1] > 1
 
+    def method_for_own_loss(self, parts: Sequence[Tokens]) -> tuple[Method, Hashable]:
+        """That for a step on these rows, and the key of its verdict. Raises `CannotSlice`."""
+        model = self._engine.model
+        if (
+            decoder := next((x for x in reversed(list(model.modules())) if x in self._decoders), None)
+        ) is None:
+            raise CannotSlice(_NO_DECODER)
+        if any(map(_torch.has_hooks, model.parameters())):
+            raise CannotSlice("A hook waits for the gradient of a parameter, and would run for every slice.")
+        return self._method(Target(lambda **chunk: default_loss(model, chunk), decoder), "loss", parts, None)
+
     def _needs_graph(self, function: Callable[..., Any]) -> bool:
         return torch.is_grad_enabled() and code_of(function) in self._need_graph
 
@@ -175,17 +186,11 @@ class Slicer:
 
         return AroundSlices(self.call, give_up)
 
-    def _own_loss(
-        self, decoder: nn.Module, pieces: Cut, count: int, weight: Any, is_checked: bool
-    ) -> SlicedStep | None:
-        model = self._engine.model
+    def _own_loss(self, pieces: Cut, count: int, weight: Any, is_checked: bool) -> SlicedStep | None:
         parts = [part for chunk in pieces.chunks for part in parts_of(Tokens.of(chunk))]
         if not any((scored := part.scored(shifted=True)) is not None and scored.any() for part in parts):
             return None  # there is nothing to do, or the ordinary step knows what to say
-        if any(map(_torch.has_hooks, model.parameters())):
-            raise CannotSlice("A hook waits for the gradient of a parameter, and would run for every slice.")
-        target = Target(lambda **chunk: default_loss(model, chunk), decoder)
-        method, kind = self._method(target, "loss", parts, None)
+        method, kind = self.method_for_own_loss(parts)
         count = self._for_each_part(count, pieces.rows, parts)
         give_up = partial(self._give_up, kind)
         return SlicedStep(

@@ -75,7 +75,7 @@ def find_method(engine: Engine, target: Target, tokens: Tokens, cache: Any, trai
     assert name is not None
     if cache is not None:
         kwargs[name] = cache
-    with _trial(engine) as trial:
+    with short_trial(engine) as trial:
         if trial.engine.installation.refresh():
             raise CannotSlice("Its layers are compiled, and each slice has another shape.")
         if any(module.training and vars(module).get("layerdrop") for module in decoder.modules()):
@@ -113,7 +113,7 @@ def check_positions(engine: Engine, decoder: nn.Module, tokens: Tokens, traits: 
         decoder(**kwargs, **{name: SliceCache(0, update), "use_cache": True})
         return found
 
-    with torch.no_grad(), checkpointing_off(engine.model, engine.plan), _trial(engine) as trial:
+    with torch.no_grad(), checkpointing_off(engine.model, engine.plan), short_trial(engine) as trial:
         starts = (torch.tensor([[0], [second]], device="cpu") for second in (0, last + 1 - length))
         batches = [inputs | {"position_ids": x + torch.arange(length, device="cpu")} for x in starts]
         short, long = (trial.reference(keys_of_first_row, batch) for batch in batches)
@@ -124,7 +124,7 @@ def check_positions(engine: Engine, decoder: nn.Module, tokens: Tokens, traits: 
 
 
 @contextmanager
-def _trial(engine: Engine) -> Iterator[Trial]:
+def short_trial(engine: Engine) -> Iterator[Trial]:
     try:
         with (
             _torch.hooks_suspended(engine.model.parameters()),  # they may keep a record of the gradients

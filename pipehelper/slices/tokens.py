@@ -121,6 +121,16 @@ class Tokens:
 
         return Tokens({name: narrowed(name, x) for name, x in self.kwargs.items()}, None, self.has_offsets)
 
+    def with_only(self, rows: list[int]) -> Tokens:
+        """These rows, in this order."""
+
+        def chosen(name: str, x: Any) -> Any:
+            if not _is_per_token(x) or x.shape[dim := _token_dim(name) - 1] == 1:
+                return x
+            return x.index_select(dim, torch.tensor(rows, device=x.device))
+
+        return Tokens({name: chosen(name, x) for name, x in self.kwargs.items()})
+
     def between(self, start: int, stop: int, first: int, shifts: bool) -> dict[str, Any]:
         """The arguments for these tokens, which attend to those from `first` on."""
         kwargs = dict(self.kwargs)

@@ -151,6 +151,7 @@ def test_a_hook_sees_the_whole_gradient_once(accelerators, way):
 
 def test_compiled_layers(accelerators):
     warnings.filterwarnings("ignore", "The .grad attribute")  # the compiler reads it
+
     def backend(graph, _):
         graphs.append(graph)
         return graph

@@ -1,0 +1,105 @@
+"""A checked step with the model's own loss leaves out padding and unscored logits, and is still exact."""
+
+import copy
+import itertools
+import random
+
+import pytest
+import torch
+import transformers as hf
+
+from pipehelper import Pipeline
+from pipehelper.slices.trimming import group_rows
+from tests.integrations import tiny
+from tests.overlap import overlapping
+from tests.slices.tools import rows
+from tests.support import assert_same_gradients
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+PADDING, LENGTH = [24, 0, 30, 9, 31, 63, 2, 28], 64
+
+
+def padded(prompt=20, **options):
+    return rows(len(PADDING), LENGTH, right=PADDING, prompt=prompt, **options)
+
+
+def work_of_exact_step(model, devices, batch, normalizer=None, **options):
+    """The pipeline, and the shares of the batch's tokens that its last step embedded and gave the head."""
+    reference, tokens = copy.deepcopy(model), {}
+    expected = reference(**batch).loss
+    expected.backward()
+    for module in (model.get_input_embeddings(), head := model.get_output_embeddings() or model.score):
+        tokens[module] = counts = []
+        module.register_forward_pre_hook(lambda _, x, counts=counts: counts.append(x[0].shape[:2].numel()))
+    pipe = Pipeline(model, devices, **{"check": True, "chunks": 4, "timeout": 60, **options})
+    for _ in range(2):
+        model.zero_grad(), *map(list.clear, tokens.values())
+        result = pipe.forward_backward(batch, normalizer=normalizer)
+        torch.testing.assert_close(result.loss.cpu(), expected.detach())
+        assert_same_gradients(model, reference)
+    size = batch["input_ids"].numel()
+    return pipe, sum(tokens[model.get_input_embeddings()]) / size, sum(tokens[head]) / size
+
+
+@pytest.mark.parametrize("build", [tiny.llama, tiny.gpt2])
+def test_padding_and_prompts_are_left_out(accelerators, build):
+    model, batch = build(), padded()
+    scored = (batch["labels"] >= 0).sum().item()
+    pipe, embedded, projected = work_of_exact_step(model, accelerators[:2], batch, normalizer=scored)
+    assert embedded < 0.75 and projected < 0.4
+    assert pipe.verify(batch)
+    with overlapping(model, backward=True):
+        assert pipe.forward_backward(batch).weight == scored
+
+
+def test_a_count_left_padding_positions_and_several_turns():
+    batch = padded(prompt=6, left=[3, 0, 5])
+    batch["labels"][::2, 12:25] = -100
+    batch |= {
+        "position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0),
+        "num_items_in_batch": 1000,
+    }
+    _, embedded, projected = work_of_exact_step(tiny.gpt2(), ["cpu"] * 2, batch)
+    assert projected < embedded < 0.75
+
+
+@pytest.mark.parametrize("takes", ["columns", "nothing"])
+def test_a_head_that_keeps_fewer_kinds_of_positions(takes):
+    class Older(hf.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask, labels, logits_to_keep=0, **kwargs):
+            if torch.is_tensor(logits_to_keep) and (takes == "nothing" or logits_to_keep.dim() > 1):
+                logits_to_keep = logits_to_keep.numel() // len(input_ids)  # which are the wrong positions
+            inputs = {"attention_mask": attention_mask, "labels": labels, "logits_to_keep": logits_to_keep}
+            return super().forward(input_ids, **inputs, **kwargs)
+
+    _, embedded, projected = work_of_exact_step(tiny.llama(Older), ["cpu"] * 2, padded())
+    assert embedded < 0.75 and (projected < embedded) == (takes == "columns")
+
+
+def stretching():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    return tiny.llama(rope_parameters=rope, max_position_embeddings=40)
+
+
+@pytest.mark.parametrize("case", ["bidirectional", "stretching", "unchecked", "scored padding"])
+@pytest.mark.filterwarnings("default")
+def test_what_could_tell_the_difference_is_not_trimmed(case):
+    builds = {"bidirectional": lambda: tiny.bert(hf.BertForMaskedLM), "stretching": stretching}
+    batch = padded()
+    if case == "scored padding":
+        batch["labels"][:, 20:] = batch["input_ids"][:, 20:]
+    model = builds.get(case, tiny.llama)()
+    assert work_of_exact_step(model, ["cpu"] * 2, batch, check=case != "unchecked")[1] == 1
+
+
+def test_groups_are_as_even_as_any_other_cut_of_the_sorted_rows():
+    draw = random.Random(0)
+    for _ in range(200):
+        lengths, most = [*draw.choices([0, 8, 16, 24, 64], k=draw.randint(0, 7)), 8], draw.randint(1, 4)
+        groups, live = group_rows(lengths, most), sorted(filter(None, lengths), reverse=True)
+        assert len(groups) <= most
+        assert sorted(itertools.chain(*groups)) == [row for row, length in enumerate(lengths) if length]
+        cuts = itertools.combinations_with_replacement(range(len(live)), most - 1)
+        spans = (itertools.pairwise([0, *each, len(live)]) for each in cuts)
+        best = min(max((stop - start) * live[start] for start, stop in each) for each in spans)
+        assert max(len(each) * max(lengths[row] for row in each) for each in groups) == best
