@@ -1,0 +1,3 @@
+from benchmarks.workflows.cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""Fine-tuning. Each run is one optimizer step, and returns its gradients."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import datasets
+import peft
+import torch
+import transformers as hf
+import trl
+from torch import nn
+
+from benchmarks.speed.check import Named, gradients
+from benchmarks.workflows.contest import Contest, Setup, text, tokenizer
+from pipehelper import Pipeline
+from pipehelper.integrations.transformers import attach
+
+_WINDOW = 16
+
+
+def sft(setup: Setup) -> Contest:
+    """TRL's SFT with LoRA, checkpointing and dropout, one row in a batch, and 16 accumulation steps."""
+    rows = {"text": [text(setup.length - 1) for _ in range(_WINDOW)]}
+    return _trainers(setup, trl.SFTTrainer, trl.SFTConfig, rows, dropout=0.05)
+
+
+def dpo(setup: Setup) -> Contest:
+    """TRL's DPO with LoRA, one pair in a batch, and 16 accumulation steps."""
+    rows = {
+        key: [text(setup.length // 4) for _ in range(_WINDOW)] for key in ("prompt", "chosen", "rejected")
+    }
+    return _trainers(setup, trl.DPOTrainer, trl.DPOConfig, rows, dropout=0.0)
+
+
+def padded(setup: Setup) -> Contest:
+    """A loop of one's own, on 16 rows that are 40% padding. Half of each row's tokens are a masked prompt."""
+    model, columns = setup.llama(), torch.arange(setup.length)
+    lengths = (torch.linspace(0.2, 1, 16) * setup.length).round()[torch.randperm(16), None]
+    ids = torch.randint(2, model.config.vocab_size, (16, setup.length)) * (columns < lengths)
+    labels = ids.masked_fill((columns >= lengths) | (columns < lengths / 2), -100)
+    batch = {"input_ids": ids, "attention_mask": (columns < lengths).long(), "labels": labels}
+    mapped, pipe = setup.device_mapped(model), Pipeline(model, setup.devices, check=True)
+
+    def stock() -> Named:
+        mapped.zero_grad()
+        mapped(**{name: x.to(setup.devices[0]) for name, x in batch.items()}).loss.backward()
+        return gradients(mapped)
+
+    def ours() -> Named:
+        model.zero_grad()
+        pipe.forward_backward(batch)
+        return gradients(model)
+
+    return Contest(stock, ours)
+
+
+class _KeepGradients(hf.TrainerCallback):
+    def on_pre_optimizer_step(self, *_: Any, model: nn.Module, **__: Any) -> None:
+        self.found = gradients(model)
+
+
+def _trainers(setup: Setup, kind: type, config: type, rows: dict[str, list[str]], dropout: float) -> Contest:
+    datasets.disable_progress_bars()
+
+    def build(model: nn.Module) -> Any:
+        torch.manual_seed(1)
+        steps = {"max_steps": 1, "per_device_train_batch_size": 1, "gradient_accumulation_steps": _WINDOW}
+        quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": []}
+        on_cpu = setup.devices[0].type == "cpu"
+        args = config(tempfile.gettempdir(), learning_rate=0.0, bf16=False, use_cpu=on_cpu, **steps, **quiet)
+        lora = peft.LoraConfig(
+            r=16, lora_dropout=dropout, target_modules="all-linear", init_lora_weights=False
+        )
+        data = datasets.Dataset.from_dict(rows)
+        trainer = kind(model, args=args, train_dataset=data, processing_class=tokenizer(), peft_config=lora)
+        trainer.remove_callback(hf.PrinterCallback)
+        return trainer
+
+    def runner(trainer: Any) -> Callable[[], Named]:
+        def run() -> Named:
+            trainer.train()
+            return kept.found
+
+        trainer.add_callback(kept := _KeepGradients())
+        return run
+
+    model = setup.llama()
+    trainers = build(setup.device_mapped(model)), attach(build(copy.deepcopy(model)), setup.devices)
+    dropouts = [each for trainer in trainers for each in trainer.model.modules() if type(each) is nn.Dropout]
+    return Contest(runner(trainers[0]), runner(trainers[1]), dropouts)
