@@ -218,7 +218,8 @@ class Pipeline:
     ) -> StepResult:
         """Add the batch's gradient to `.grad`: exactly what a weighted loop over its chunks would add.
 
-        With `check`, it is the plain model's on the whole batch, whatever the loss.
+        With `check`, it is the plain model's on the whole batch, whatever the loss. A causal model with its
+        own loss then also skips its padding, and runs its head only where there is a label.
 
         Under `torch.no_grad()` it only evaluates the loss. After an error, part of the gradient may have been
         added, so call `zero_grad()` before trying again.
