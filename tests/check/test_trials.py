@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 from queue import SimpleQueue
 
 import numpy
@@ -228,3 +229,14 @@ def test_an_index_out_of_range_is_refused_before_the_kernel_sees_it(use):
         use(torch.ones(3, 3), torch.tensor([0, 2]))
         with pytest.raises(IndexError, match="got an index that is out of range"):
             use(torch.ones(3, 3), torch.tensor([0, 3]))
+
+
+def test_a_model_that_builds_a_module_that_draws_in_every_call():
+    class Rebuilding(nn.Linear):
+        def forward(self, x):
+            return nn.Dropout(1e-9)(super().forward(x))
+
+    model, batch = nn.Sequential(Rebuilding(4, 4), nn.Linear(4, 4)), torch.randn(8, 4)
+    with warnings.catch_warnings(action="ignore"):
+        found = Pipeline(model, ["cpu", "cpu"], chunks=2, check=True)(batch)
+    torch.testing.assert_close(found, model(batch))
