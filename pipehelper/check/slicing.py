@@ -37,6 +37,7 @@ from pipehelper.slices.tokens import CACHES, MAIN_INPUTS, CannotSlice, Tokens
 _DIFFERS = (
     "Slicing a short row changes {}, as it does where attention is bidirectional or a layer is recurrent."
 )
+_PADDING = "So can padding on the left, where eager attention looks ahead from it or positions skip it."
 
 
 @dataclass(frozen=True)
@@ -242,6 +243,6 @@ class _Search:
 
     def _explained(self, name: str) -> str:
         name = name.replace(describe(("output",), "output"), "the output")
-        if self._traits.pads_left:
-            return f"{_DIFFERS.format(name)} Eager attention also looks ahead from padding on the left."
+        if self._traits.pads_left or self._traits.inner_pad is not None:
+            return f"{_DIFFERS.format(name)} {_PADDING}"
         return _DIFFERS.format(name)

@@ -95,7 +95,7 @@ def test_positions_that_skip_a_padding_token():
     model, batch = hf.RobertaForCausalLM(hf.RobertaConfig(**sizes, is_decoder=True)).eval(), rows()
     pipe = sliced_once(model, batch)
     batch["input_ids"][0, 2] = tiny.PAD
-    assert_gives_up(pipe, batch, "")
+    assert_gives_up(pipe, batch, "positions skip it")
 
 
 class SeesAheadWithinAType(hf.LlamaForCausalLM):
