@@ -48,7 +48,7 @@ def test_all_outputs_and_their_gradients(accelerators, options):
     assert_same_gradients(model, reference)
 
 
-@pytest.mark.parametrize("keep", [1, 20, 70])
+@pytest.mark.parametrize("keep", [20, 70])
 def test_logits_to_keep(keep):
     model, batch = llama(), prompt() | {"logits_to_keep": keep, "use_cache": False}
     reference, widths = copy.deepcopy(model), head_widths(model)

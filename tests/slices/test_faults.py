@@ -29,7 +29,7 @@ def interrupt():
 @pytest.fixture
 def bench(accelerators):
     model, batch = llama(), rows()
-    enable_checkpointing(model)
+    enable_checkpointing(model, {"use_reentrant": False})
     reference = copy.deepcopy(model)
     reference(**batch).loss.backward()
     pipe = Pipeline(model, accelerators[:2], slices=3, timeout=60)

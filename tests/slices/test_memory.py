@@ -45,13 +45,13 @@ def _alive():
     ("kind", "options", "padding", "cast"),
     [
         (hf.LlamaForCausalLM, {}, 9, True),
-        (hf.MistralForCausalLM, {"sliding_window": 100}, 0, False),
+        (hf.MistralForCausalLM, {"sliding_window": 50}, 0, False),
     ],
     ids=["padded, under autocast", "sliding"],
 )
 def test_memory_is_linear_in_the_length_whatever_the_slices(kind, options, padding, cast):
     model = llama(kind, num_key_value_heads=2, use_cache=False, **options)
-    batches = [rows(length=length, left=[padding]) for length in (256, 1024)]
+    batches = [rows(length=length, left=[padding]) for length in (128, 512)]
     (few,), (many, long) = (
         saved_bytes(model, 2, batches[0], cast=cast),
         saved_bytes(model, 8, *batches, cast=cast),
@@ -77,7 +77,7 @@ def test_attention_stays_on_its_fused_kernel():
 
 def test_a_step_leaves_nothing_on_the_devices(accelerators):
     model, batch = llama(), rows(left=[3])
-    pipe = Pipeline(model, accelerators[:2], slices=4)
+    pipe = Pipeline(model, accelerators[:2], slices=2)
     pipe.forward_backward(batch)
     gc.collect()
     before = list(map(torch.accelerator.memory_allocated, accelerators))

@@ -14,12 +14,18 @@ from tests.support import LanguageModel, language_loss, tokens
 from tests.versions import cache_of, with_cache
 
 
-def test_bidirectional_attention():
-    assert_runs_unsliced(llama(is_causal=False), rows(), "bidirectional")
+def test_bidirectional_attention_is_reported_once():
+    with pytest.warns(UserWarning, match="not sliced.*bidirectional") as caught:
+        assert_slices_exactly(llama(is_causal=False), CPUS, rows(), pieces=1)
+    assert len(caught) == 1
 
 
 def test_an_encoder():
-    assert_runs_unsliced(tiny.bert(hf.BertForMaskedLM), rows(), "")
+    assert_runs_unsliced(
+        hf.BertForMaskedLM(hf.BertConfig(**tiny.TOKENS, **tiny.SIZES | {"num_hidden_layers": 2})).eval(),
+        rows(),
+        "",
+    )
 
 
 def test_recurrent_layers():
@@ -74,8 +80,7 @@ def test_only_in_16_bits_may_rounding_exceed_the_usual_tolerance(dtype, factors,
 def test_eager_attention_from_padding_on_the_left():
     model = llama(attn_implementation="eager")
     assert_slices_exactly(copy.deepcopy(model), CPUS, rows(left=[5], prompt=8))
-    with pytest.warns(UserWarning, match="padding on the left"):
-        assert_slices_exactly(model, CPUS, rows(left=[5]), pieces=1)
+    assert_runs_unsliced(model, rows(left=[5]), "padding on the left")
 
 
 def test_layers_that_are_skipped_at_random():

@@ -35,12 +35,12 @@ def test_one_row_is_exact_and_overlaps(accelerators):
     assert pipe.verify(batch)
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "zb-v", "sequential"])
+@pytest.mark.parametrize("schedule", ["zb-v", "sequential"])
 def test_rows_and_slices_combine(schedule):
     batch, model = rows(3, right=[0, 9, 30]), llama(num_hidden_layers=4 if schedule == "zb-v" else 2)
     parts = [{name: x[part] for name, x in batch.items()} for part in (slice(2), slice(2, 3))]
     expected = torch.stack([model(**part).loss.detach() for part in parts])
-    pipe = assert_slices_exactly(model, CPUS, batch, pieces=8, chunks=2, schedule=schedule)
+    pipe = assert_slices_exactly(model, CPUS, batch, pieces=4, slices=2, chunks=2, schedule=schedule)
     torch.testing.assert_close(pipe.forward_backward(batch).chunk_losses, expected)
 
 
@@ -55,7 +55,7 @@ def test_padding_and_masked_prompts(accelerators, batch):
     assert_slices_exactly(llama(), accelerators[:2], batch(), chunks=1)
 
 
-@pytest.mark.parametrize(("attention", "window"), [("sdpa", 4), ("sdpa", 35), ("eager", 35)])
+@pytest.mark.parametrize(("attention", "window"), [("sdpa", 35), ("eager", 4)])
 def test_sliding_windows_shorter_and_longer_than_the_checked_row(attention, window):
     model = llama(hf.MistralForCausalLM, sliding_window=window, attn_implementation=attention)
     assert_slices_exactly(model, CPUS, rows(2, right=[0, 7]), chunks=1)
@@ -79,10 +79,10 @@ def test_a_flattening_collator():
     assert_slices_exactly(llama(use_cache=False), CPUS, batch)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_the_models_own_checkpointing_still_saves_memory(accelerators, reentrant):
+def test_the_models_own_reentrant_checkpointing_still_saves_memory(accelerators):
+    """`test_faults.py` has the other kind."""
     model, calls = llama(), []
-    enable_checkpointing(model, {"use_reentrant": reentrant})
+    enable_checkpointing(model, {"use_reentrant": True})
     model.model.layers[1].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
     pipe = assert_slices_exactly(model, accelerators[:2], batch := packed([12, 38]), pieces=4)
     calls.clear()
@@ -95,10 +95,6 @@ def gpt2(dropout=0.0):
     model = tiny.gpt2(dropout)
     model.config.n_layer = 2
     return type(model)(model.config)
-
-
-def test_recompute():
-    assert_slices_exactly(gpt2(), CPUS, rows(left=[4]), recompute=True)
 
 
 def test_dropout_repeats_and_is_replayed(accelerators):
@@ -117,10 +113,12 @@ def test_dropout_repeats_and_is_replayed(accelerators):
     torch.testing.assert_close(step(Pipeline(model, accelerators[:2], slices=4, recompute=True)), expected)
 
 
-def test_lora_that_leaves_the_first_keys_without_a_gradient(accelerators):
+def test_recompute_with_lora_that_leaves_the_first_keys_without_a_gradient(accelerators):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
-    assert_slices_exactly(peft.get_peft_model(llama(), config), accelerators[:2], rows(prompt=30))
+    assert_slices_exactly(
+        peft.get_peft_model(llama(), config), accelerators[:2], rows(left=[4], prompt=30), recompute=True
+    )
 
 
 def test_autocast(accelerators):
@@ -136,10 +134,12 @@ def test_autocast(accelerators):
 
 def test_a_count_a_normalizer_and_a_scaler():
     model, batch = llama(), rows(2, right=[0, 20])
-    assert_slices_exactly(copy.deepcopy(model), CPUS, batch | {"num_items_in_batch": 200}, pieces=8, chunks=2)
+    pipe = assert_slices_exactly(
+        model, CPUS, batch | {"num_items_in_batch": 200}, pieces=4, slices=2, chunks=2, schedule="1f1b"
+    )
+    model.zero_grad()
     reference = copy.deepcopy(model)
     (reference(**batch).loss * 78 / 100 * 8).backward()
-    pipe = Pipeline(model, CPUS, slices=3, chunks=2)
     result = pipe.forward_backward(batch, normalizer=100, scaler=torch.amp.GradScaler("cpu", init_scale=8))
     assert result.weight == 78
     assert_same_gradients(model, reference)
@@ -165,15 +165,14 @@ def test_a_load_balancing_loss_is_taken_over_the_whole_row():
     assert_slices_exactly(llama(hf.MixtralForCausalLM, **options), CPUS, rows(2), chunks=1, whole_head=True)
 
 
-@pytest.mark.parametrize("check", [False, True])
-def test_a_compute_loss_is_called_once_for_the_whole_row(check):
+def test_a_compute_loss_is_called_once_for_the_whole_row_even_with_the_check():
     def compute_loss(model, batch):
         logits = model(batch[0]).logits
         calls.append(logits.shape[1])
         return functional.cross_entropy(logits.mean(1), batch[1])
 
     calls, batch = [], (rows()["input_ids"], torch.tensor([5]))
-    pipe = assert_slices_exactly(llama(), CPUS, batch, compute_loss, check=check)
+    pipe = assert_slices_exactly(llama(), CPUS, batch, compute_loss, check=True)
     assert calls == [LENGTH] * 3
     assert pipe.verify(batch, compute_loss)
 

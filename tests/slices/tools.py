@@ -80,9 +80,10 @@ def assert_slices_exactly(model, devices, batch, compute_loss=None, *, pieces=4,
     return pipe
 
 
-def assert_runs_unsliced(model, batch, cause, compute_loss=None, **options):
-    with pytest.warns(UserWarning, match=f"not sliced.*{cause}") as caught:
-        pipe = assert_slices_exactly(model, CPUS, batch, compute_loss, **{"pieces": 1, **options})
+def assert_runs_unsliced(model, batch, cause, compute_loss=None, pieces=1, **options):
+    pipe = Pipeline(model, CPUS, slices=4, **options)
+    with pytest.warns(UserWarning, match=f"not sliced.*{cause}") as caught, chunks_run(pipe, pieces):
+        assert_same_step(pipe, batch, compute_loss)
     assert len(caught) == len(pipe.fallbacks) == 1
 
 
