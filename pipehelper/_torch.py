@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from functools import cache, partial
 from operator import attrgetter
 from types import CodeType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -383,20 +383,21 @@ def progress_of_checkpoint(pack: Callable[..., Any]) -> tuple[object, int, bool]
     return frame, frame.recomp_counter[cells["gid"].cell_contents], True
 
 
-def running_function() -> tuple[FunctionCtx, Sequence[Any]] | None:
-    """The node and the inputs of the autograd function in whose `forward` this is, if that takes a `ctx`."""
-    node, frame = None, inspect.currentframe()
+def running_function() -> FunctionCtx | None:
+    """The node of the autograd function in whose `forward` this is, if that takes a `ctx`."""
+    frame = inspect.currentframe()
     while (frame := frame and frame.f_back) is not None:
         code = frame.f_code
-        if code is _APPLY:
-            is_its_own = node is not None and node._forward_cls is frame.f_locals["cls"]
-            return (node, frame.f_locals["args"]) if node is not None and is_its_own else None
         if code.co_argcount and isinstance(first := frame.f_locals.get(code.co_varnames[0]), FunctionCtx):
-            node = cast(Any, first)
+            return None if code.co_name == "backward" else first
     return None
 
 
-_APPLY = torch.autograd.Function.apply.__code__
+def homes_of_inputs(node: Any) -> list[Tensor | torch.device | None]:
+    """For each input of an autograd function that needs a gradient: the leaf that it is, or else its device."""
+    edges = (edge for edge in node.next_functions if edge[0] is not None)
+    found = (next(edges, (None, 0)) if needs else (None, 0) for needs in node.needs_input_grad)
+    return [each and getattr(each, "variable", each._input_metadata[index].device) for each, index in found]
 
 
 def backward_method(node: Any) -> str:
@@ -617,28 +618,41 @@ def intercept_checkpoints(change: Callable[[Callable[..., Any], bool], tuple[Any
     """From now on, `change` may replace what a checkpoint replays, and its `preserve_rng_state`."""
 
     def offered(begin: Callable[..., Any]) -> Callable[..., Any]:
-        def begin_checkpoint(*args: Any, **kwargs: Any) -> Any:
-            if len(args) > 1 and torch.is_grad_enabled():
-                args = (*change(*args[:2]), *args[2:])
-            return begin(*args, **kwargs)
+        def begin_checkpoint(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled() and _PRESERVES in kwargs:
+                function, kwargs[_PRESERVES] = change(function, kwargs[_PRESERVES])
+            elif torch.is_grad_enabled() and args:
+                function, preserves = change(function, args[0])
+                args = (preserves, *args[1:])
+            return begin(function, *args, **kwargs)
 
         return begin_checkpoint
 
     module: Any = torch.utils.checkpoint
-    module._checkpoint_without_reentrant_generator = offered(module._checkpoint_without_reentrant_generator)
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")  # from torch 2.14 on
+    setattr(module, name, offered(getattr(module, name)))
     module.CheckpointFunction.apply = staticmethod(offered(module.CheckpointFunction.apply))
+
+
+_PRESERVES = "preserve_rng_state"
 
 
 @cache
 def intercept_functions(around: Callable[[type, Callable[..., Any], Any, Any], Any]) -> None:
     """From now on, `around(cls, apply, args, kwargs)` makes each call of an autograd function.
 
-    `Function.apply` ends by calling this, so it also holds where a library has kept `apply` in a variable.
+    Before torch 2.14, `Function.apply` ends by calling that of its base, so this also holds where a library
+    has kept `apply` in a variable. Since then it is native code, and such a variable leads past us.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    function = torch.autograd.function
+    base: Any = (
+        function._SingleLevelFunction if inspect.ismethod(function.Function.apply) else function.Function
+    )
+    native = vars(torch._C._FunctionBase)["apply"]
 
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return around(cls, super(base, cls).apply, args, kwargs)
+        return around(cls, native.__get__(None, cls), args, kwargs)
 
     base.apply = classmethod(apply)
 

@@ -13,6 +13,7 @@ from typing import Any
 from pipehelper.batch import Cut
 from pipehelper.calls.sliced import parts_of
 from pipehelper.calls.training import PreparedStep, default_loss
+from pipehelper.check.rounding import without_rounding
 from pipehelper.check.short_row import Traits
 from pipehelper.check.slicer import Slicer
 from pipehelper.check.slicing import short_trial
@@ -74,6 +75,7 @@ class Trimmer:
                 outcome = trial.reference(loss, chunk, reference.recomputes).outcome
             except (TypeError, ValueError, IndexError, RuntimeError):  # it takes no such logits_to_keep
                 return False
+            outcome = without_rounding(outcome, reference.outcome, reference.tolerance)
             return trial.difference(outcome, reference, is_call=False) is None
 
         heads: list[Head | None] = [in_each_row, in_any_row, None] if method.shifts else [None]

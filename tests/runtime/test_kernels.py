@@ -53,7 +53,8 @@ class FusedHead(torch.autograd.Function):
         return *(gradient * each for each in ctx.saved_tensors), None
 
 
-fused_head = FusedHead.apply  # libraries keep it so, from before any pipeline exists
+# Libraries keep it so, from before any pipeline exists. From torch 2.14 on, nothing can intercept that.
+fused_head = FusedHead.apply if torch.__version__ < "2.14" else lambda *args: FusedHead.apply(*args)
 
 
 def fused_forward(self, ids, labels, moves=False):

@@ -7,7 +7,6 @@ so `backward` returns gradients on that device, and autograd wants each on the d
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,23 +19,22 @@ from pipehelper.runtime.memory.accumulators import Accumulator
 
 def send_gradients_home(config: StepConfig) -> None:
     """If this is the `forward` of an autograd function, see to it that its gradients find their inputs."""
-    if _torch.in_custom_function() and (call := _torch.running_function()) is not None:
-        node, inputs = call
+    if _torch.in_custom_function() and (node := _torch.running_function()) is not None:
         if (name := _torch.backward_method(node)) not in vars(node):
-            vars(node)[name] = _Backward(node, name, inputs, config)
+            vars(node)[name] = _Backward(node, name, config)
 
 
 class _Backward:
     """It is an attribute of one call's node, and takes the place of the method that autograd calls."""
 
-    def __init__(self, node: object, name: str, inputs: Sequence[Any], config: StepConfig) -> None:
+    def __init__(self, node: object, name: str, config: StepConfig) -> None:
         self._node, self._method = weakref.ref(node), getattr(type(node), name)
         self._links, self._parameters = config.links, config.parameters
-        self._homes = [self._home_of(x) for x in inputs]
+        self._homes = list(map(self._home_of, _torch.homes_of_inputs(node)))
 
-    def _home_of(self, x: Any) -> Accumulator | torch.device | None:
-        if not (isinstance(x, Tensor) and x.requires_grad):
-            return None
+    def _home_of(self, x: Tensor | torch.device | None) -> Accumulator | torch.device | None:
+        if not isinstance(x, Tensor):
+            return x
         is_weight = isinstance(x, nn.Parameter) and x.layout is torch.strided
         return self._parameters.accumulator(x) if is_weight else x.device
 
