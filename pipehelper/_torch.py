@@ -394,7 +394,7 @@ def running_function() -> FunctionCtx | None:
 
 
 def homes_of_inputs(node: Any) -> list[Tensor | torch.device | None]:
-    """For each input of an autograd function that needs a gradient: the leaf that it is, or else its device."""
+    """For each input of an autograd function that needs a gradient: itself if a leaf, or else its device."""
     edges = (edge for edge in node.next_functions if edge[0] is not None)
     found = (next(edges, (None, 0)) if needs else (None, 0) for needs in node.needs_input_grad)
     return [each and getattr(each, "variable", each._input_metadata[index].device) for each, index in found]

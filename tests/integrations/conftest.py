@@ -1,12 +1,11 @@
 import pytest
 import torch
 
-hf = pytest.importorskip("transformers")
-
 
 @pytest.fixture
 def arguments(tmp_path, monkeypatch):
     """Makes them for a device, which Trainer takes for a GPU. SGD shows a wrong scale; Adam hides it."""
+    hf = pytest.importorskip("transformers")
     monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
     monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cpu")  # safetensors knows no virtual devices
 

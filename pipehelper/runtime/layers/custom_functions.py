@@ -19,9 +19,9 @@ from pipehelper.runtime.memory.accumulators import Accumulator
 
 def send_gradients_home(config: StepConfig) -> None:
     """If this is the `forward` of an autograd function, see to it that its gradients find their inputs."""
-    if _torch.in_custom_function() and (node := _torch.running_function()) is not None:
-        if (name := _torch.backward_method(node)) not in vars(node):
-            vars(node)[name] = _Backward(node, name, config)
+    node = _torch.running_function() if _torch.in_custom_function() else None
+    if node is not None and (name := _torch.backward_method(node)) not in vars(node):
+        vars(node)[name] = _Backward(node, name, config)
 
 
 class _Backward:
