@@ -155,7 +155,9 @@ def _write(module: nn.Module, state: _Module) -> None:
     (kind, values), attributes = state, module.__dict__
     if type(module) is not kind:
         module.__class__ = kind
-    attributes.update(values)
+    # Newer Pythons count setting an attribute to its own value as a write, which would look like state.
+    if not _are_alike(attributes, values):
+        attributes.update({name: x for name, x in values.items() if attributes.get(name, values) is not x})
     if len(attributes) != len(values):
         for name in attributes.keys() - values.keys():
             del attributes[name]
