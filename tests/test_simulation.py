@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("virtual")
 def train(tuning, count, machine=QUICK_HOST, memory=None):
     with virtual_gpus(count, memory) as devices:
         model = build("llama-8b", tuning, num_hidden_layers=2)
-        with Pipeline(model, devices, chunks=2, schedule="1f1b") as pipe:
+        with Pipeline(model, devices, chunks=2, slices=1, schedule="1f1b") as pipe:
             return simulate(lambda: pipe.forward_backward(tokens(2, 1024)), machine, warmup=1)
 
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from pipehelper.slices import attention
 from tests import vdev
 from tests.vdev.replay import Machine, replay
 
@@ -61,8 +62,13 @@ def virtual_gpus(count: int, memory: float | None = None) -> Iterator[list[torch
     try:
         for index in range(count):
             vdev.set_capacity(index, int(memory or _UNLIMITED))
-        # transformers refuses to look for hub kernels for these devices.
-        with vdev.shapes_only(), mock.patch.dict(os.environ, USE_HUB_KERNELS="0"):
+        with (
+            vdev.shapes_only(),
+            # transformers refuses to look for hub kernels for these devices.
+            mock.patch.dict(os.environ, USE_HUB_KERNELS="0"),
+            # Slices ask CUDA whether it has flash attention. These devices stand for cards that do.
+            mock.patch.object(attention, "_has_flash_kernel", lambda query, *_: not query.is_cpu),
+        ):
             yield [torch.device("vdev", index) for index in range(count)]
     finally:
         for index in range(count):

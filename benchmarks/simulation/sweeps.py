@@ -49,7 +49,7 @@ def growing_batch(workload: str, count: int, lengths: Sequence[int], **changes: 
     """The default number of chunks for a large batch, each a row of one of these lengths."""
     with virtual_gpus(count) as devices:
         chunks, make = most_chunks(devices), partial(build, *WORKLOADS[workload], **changes)
-        with Pipeline(make(), devices, chunks=chunks) as pipe:
+        with Pipeline(make(), devices, chunks=chunks, slices=1) as pipe:
             mapped = dispatch_model(make(), pipe.plan.device_map)
             # Two rows are enough to probe the model and time its stages. The longest rows go first, since
             # the time to order a full set of chunks matters least there.
@@ -67,7 +67,7 @@ def fixed_batch(workload: str, count: int, rows: int, length: int, **changes: An
         batch, make = tokens(rows, length), partial(build, *WORKLOADS[workload], **changes)
         chunks, baseline = 2, None
         while chunks <= min(rows, most_chunks(devices)):
-            with Pipeline(make(), devices, chunks=chunks) as pipe:
+            with Pipeline(make(), devices, chunks=chunks, slices=1) as pipe:
                 baseline = baseline or _baseline(
                     dispatch_model(make(), pipe.plan.device_map), batch, devices[0]
                 )

@@ -34,9 +34,8 @@ class Solo:
         torch.set_num_threads(1)
         workload = WORKLOADS[name](size, chunks)
         self.footprint, self._stack = Footprint(devices), ExitStack()
-        self.step, self.result, self.note = self._stack.enter_context(
-            contenders.pipelined(workload, devices, schedule)
-        )
+        contender = self._stack.enter_context(contenders.pipelined(workload, devices, schedule))
+        self.step, self.result, self.note = contender.step, contender.result, contender.note
 
     def restart_peak(self) -> None:
         self.footprint.restart()

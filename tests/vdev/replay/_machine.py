@@ -13,6 +13,7 @@ class Machine:
         link: The bytes that enter a device, and as many again that leave it.
         pageable: The same for a copy whose end on the host is not pinned, unless the link is slower.
         host_memory: The bytes that a host_op reads and writes.
+        host_optimizer: The bytes of weights, gradients and state that the host's fused optimizers update.
         least_kernel: The time of the smallest kernel or copy.
         launch: The host's time for what a trace leaves out of each op, copy, record and wait: the checks of
             the arguments, the allocator and the driver's call.
@@ -25,6 +26,7 @@ class Machine:
     link: float = 25e9
     pageable: float = 12e9
     host_memory: float = 50e9
+    host_optimizer: float = 30e9
     least_kernel: float = 2e-6
     launch: float = 6e-6
     host_scale: float = 1.0
@@ -33,7 +35,8 @@ class Machine:
     def duration(self, entry):
         """The time of an op, a copy or a host_op. A kernel takes the longer of its arithmetic and traffic."""
         if entry.kind == "host_op":
-            return entry.nbytes / self.host_memory
+            is_optimizers = entry.what.startswith("aten::_fused_")
+            return entry.nbytes / (self.host_optimizer if is_optimizers else self.host_memory)
         if entry.crosses_a_link:
             rate = min(self.link, self.pageable) if entry.pageable else self.link
             return max(entry.nbytes / rate, self.least_kernel)
