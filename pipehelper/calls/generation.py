@@ -116,8 +116,12 @@ def _told_of_the_placement(model: nn.Module, is_spread: bool) -> Iterator[None]:
             stack.enter_context(_shadowed(module.generation_config, "disable_compile", True))
             # For a prefill in pieces, it would allocate every layer's cache on the first device.
             if is_spread:
-                stack.enter_context(_shadowed(module, "_get_static_cache_init_shape", lambda: None))
+                stack.enter_context(_shadowed(module, "_get_static_cache_init_shape", _no_shape))
         yield
+
+
+def _no_shape() -> None:
+    """A new function for each call would look like a change of the model's state, and cost a probe."""
 
 
 @contextmanager
@@ -128,7 +132,10 @@ def _plain_linears(model: nn.Module) -> Iterator[None]:
     ]
     try:
         for forward in stand_ins:
-            vars(forward.module)["forward"] = forward.__wrapped__
+            # A bound method would be a new object each time, and so look like a change of the model's state.
+            vars(forward.module).pop("forward", None)
+            if forward.replaced is not None:
+                vars(forward.module)["forward"] = forward.replaced
         yield
     finally:
         for forward in stand_ins:

@@ -8,6 +8,7 @@ import transformers as hf
 
 from pipehelper import Pipeline, parallelize
 from pipehelper.batch import map_tensors, tensors
+from pipehelper.runtime.state.snapshot import Snapshot
 from tests.integrations import tiny
 from tests.overlap import overlapping
 from tests.slices.tools import LENGTH, chunks_run, head_widths, rows
@@ -139,3 +140,15 @@ def test_the_prompt_overlaps_under_parallelize_and_with_eager_attention_on_paddi
     model.generate(**batch, max_new_tokens=1)
     with overlapping(model):
         assert torch.equal(model.generate(**batch, max_new_tokens=3), expected)
+
+
+def test_the_model_is_not_studied_again_for_every_prompt(accelerators, monkeypatch):
+    model, batch = tiny.llama().eval(), prompt(1)
+    pipe = Pipeline(
+        model, accelerators[:2], slices=4, schedule="zb-h1"
+    )  # which wraps small linear layers too
+    for _ in range(2):  # a model's first call leaves traces on it
+        pipe.generate(**batch, max_new_tokens=1)
+    monkeypatch.setattr(Snapshot, "__init__", lambda *_: pytest.fail("the model was walked again"))
+    with chunks_run(pipe, 4):
+        pipe.generate(**batch, max_new_tokens=1)

@@ -185,4 +185,6 @@ def _recall(instrumentation: Instrumentation, module: nn.Module, kind: Any) -> K
         return None
     inside = set(module.modules())
     layers = [(each, layer) for each, layer in instrumentation.layers() if each in inside]
-    return Known(ModelFacts(self_contained=self_contained(layers)), Snapshot(module.named_modules()))
+    known = Known(ModelFacts(self_contained=self_contained(layers)), Snapshot(module.named_modules()))
+    cache.remember(kind, known)  # now, since a call whose layers all run in slices adds nothing to it
+    return known
