@@ -13,7 +13,7 @@ import torch
 
 from pipehelper.slices import attention
 from tests import vdev
-from tests.vdev.replay import Machine, replay
+from tests.vdev.replay import Machine, replay, steadied
 
 GIB = 1 << 30
 _DEVICES = 8
@@ -30,7 +30,7 @@ class Simulated:
         links: The share for which each link is in use, by its device and "in" or "out".
         host: The share for which the interpreter is in use. Near 1, the host is the limit.
         peak: For each device that was used, the most bytes that it held, weights included.
-        log: The trace, which `tests.vdev.replay.replay` can time again with other rates.
+        log: The trace, with the host's times as they were measured.
     """
 
     seconds: float
@@ -39,6 +39,10 @@ class Simulated:
     host: float
     peak: dict[int, int]
     log: list[vdev.Entry] = field(repr=False)
+
+    def seconds_on(self, machine: Machine) -> float:
+        """How long the same step takes with other rates."""
+        return replay(steadied(self.log), machine).makespan
 
     def __str__(self) -> str:
         busy = " ".join(f"{share:.0%}" for share in self.busy.values())
@@ -96,7 +100,7 @@ def simulate(step: Callable[[], object], machine: Machine | None = None, *, warm
         step()
     if races := vdev.take_races():
         raise RuntimeError("\n".join(["The virtual devices saw races:", *dict.fromkeys(races)]))
-    replayed = replay(log, machine)
+    replayed = replay(steadied(log), machine)
     seconds = replayed.makespan
     return Simulated(
         seconds=seconds,

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import dispatch_model
-from torch import Tensor, nn
+from torch import nn
 
 from benchmarks.simulation.models import Tuning, build, tokens
+from benchmarks.simulation.scripts import Batch, mapped_step, pipelined_step
 from benchmarks.simulation.steps import simulate, virtual_gpus
 from pipehelper import Pipeline
 from pipehelper.placement import most_chunks
@@ -53,10 +54,10 @@ def growing_batch(workload: str, count: int, lengths: Sequence[int], **changes: 
             mapped = dispatch_model(make(), pipe.plan.device_map)
             # Two rows are enough to probe the model and time its stages. The longest rows go first, since
             # the time to order a full set of chunks matters least there.
-            simulate(partial(_pipelined, pipe, tokens(2, max(lengths))), warmup=1)
+            simulate(partial(pipelined_step, pipe, tokens(2, max(lengths))), warmup=1)
             for length in sorted(lengths, reverse=True):
                 batch = tokens(chunks, length)
-                ours = simulate(partial(_pipelined, pipe, batch), warmup=0)
+                ours = simulate(partial(pipelined_step, pipe, batch), warmup=0)
                 baseline = _baseline(mapped, batch, devices[0])
                 yield Point(workload, count, chunks, length, ours.seconds, baseline, ours.host)
 
@@ -71,22 +72,11 @@ def fixed_batch(workload: str, count: int, rows: int, length: int, **changes: An
                 baseline = baseline or _baseline(
                     dispatch_model(make(), pipe.plan.device_map), batch, devices[0]
                 )
-                simulate(partial(_pipelined, pipe, tokens(2, rows * length // chunks)), warmup=1)
-                ours = simulate(partial(_pipelined, pipe, batch), warmup=0)
+                simulate(partial(pipelined_step, pipe, tokens(2, rows * length // chunks)), warmup=1)
+                ours = simulate(partial(pipelined_step, pipe, batch), warmup=0)
             yield Point(workload, count, chunks, rows * length // chunks, ours.seconds, baseline, ours.host)
             chunks *= 2
 
 
-def _pipelined(pipe: Pipeline, batch: dict[str, Tensor]) -> None:
-    pipe.model.zero_grad()
-    pipe.forward_backward(batch)
-
-
-def _baseline(mapped: nn.Module, batch: dict[str, Tensor], first: torch.device) -> float:
-    """accelerate's `device_map` takes the whole batch in one call, which is its fastest way."""
-
-    def step() -> None:
-        mapped.zero_grad()
-        mapped(**{name: tensor.to(first) for name, tensor in batch.items()}).loss.backward()
-
-    return simulate(step, warmup=0).seconds
+def _baseline(mapped: nn.Module, batch: Batch, first: torch.device) -> float:
+    return simulate(partial(mapped_step, mapped, batch, first), warmup=0).seconds

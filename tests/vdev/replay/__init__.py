@@ -21,5 +21,6 @@ The host:
 
 from tests.vdev.replay._machine import Machine
 from tests.vdev.replay._run import Replay, replay
+from tests.vdev.replay._steady import steadied
 
-__all__ = ["Machine", "Replay", "replay"]
+__all__ = ["Machine", "Replay", "replay", "steadied"]
