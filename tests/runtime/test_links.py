@@ -68,3 +68,12 @@ def test_a_link_from_a_card_to_itself_needs_its_waits(virtual, monkeypatch, lost
         monkeypatch.setattr(links.Link if lost == "finish" else links, lost, lambda *_: None)
         pipe.forward_backward(batch, squared_error)
     assert virtual.take_races()
+
+
+def test_a_gradient_that_has_crossed_its_link_is_freed(accelerators, virtual):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    pipe, x, held = Pipeline(model, accelerators, chunks=1), torch.randn(4096, 8), []
+    model[0].weight.register_hook(lambda _: held.append(torch.accelerator.memory_allocated(accelerators[2])))
+    before = torch.accelerator.memory_allocated(accelerators[2])
+    pipe.forward_backward(x, lambda model, x: model(x).mean())
+    assert held[-1] - before < x.nbytes

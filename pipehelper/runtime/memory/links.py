@@ -22,6 +22,7 @@ from torch.autograd.forward_ad import unpack_dual
 from pipehelper import _torch, batch
 from pipehelper._pickling import Stored
 from pipehelper._warn import warn
+from pipehelper.runtime.memory.aliases import is_plain
 
 _PROBE_ELEMENTS = 4096
 # Apple's GPU has no `record_stream`, without which memory cannot be lent to a second stream.
@@ -34,8 +35,8 @@ class Link:
     def __init__(self, source: torch.device, target: torch.device) -> None:
         self.source, self.target = source, target
         self.through_host = False
-        is_plain = not _WITHOUT_STREAMS.isdisjoint((source.type, target.type))
-        ends = [] if is_plain else [end for end in dict.fromkeys((source, target)) if end.type != "cpu"]
+        has_no_streams = not _WITHOUT_STREAMS.isdisjoint((source.type, target.type))
+        ends = [] if has_no_streams else [end for end in dict.fromkeys((source, target)) if end.type != "cpu"]
         streams = {end: torch.Stream(end) for end in ends}
         self._outgoing, self._incoming = streams.get(source), streams.get(target)
         self._streams = list(streams.values())
@@ -202,6 +203,7 @@ class _TransferState:
         self.differentiable = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
         self._gradients: Transfer | None = None
         self._has_gradient = [False] * len(tensors)
+        self._being_read: list[Tensor] = []
         # Detached, because the two autograd nodes stand for the copy.
         self._copies, self._arrival = link.start(
             [t.detach() if t.requires_grad else t for t in tensors], ready
@@ -219,6 +221,8 @@ class _TransferState:
     def send_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         self._has_gradient = [gradient is not None for gradient in gradients]
         if present := [gradient for gradient in gradients if gradient is not None]:
+            # Autograd adds in place to a gradient that nobody else holds, and the link may still be reading.
+            self._being_read = [gradient.detach() for gradient in present]
             self._gradients = self._links.send(present, self._link.source)
 
     def await_gradients(self) -> None:
@@ -229,6 +233,8 @@ class _TransferState:
         transfer, self._gradients = self._gradients, None
         if transfer is None:
             return [None] * len(self._has_gradient)
+        # What autograd has dropped, it cannot write to. Kept, these would add up over all of a ring's stages.
+        self._being_read = [x for x in self._being_read if not (is_plain(x) and _torch.owns_its_memory(x))]
         arrived = iter(transfer.receive())
         return [next(arrived) if present else None for present in self._has_gradient]
 
@@ -256,8 +262,6 @@ class _Receive(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None]:
-        # Autograd adds in place to a gradient that nobody else holds, and the link may still be reading.
-        ctx.being_read = [gradient.detach() for gradient in gradients if gradient is not None]
         ctx.state.send_gradients(gradients)
         return None, None
 
