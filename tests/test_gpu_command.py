@@ -7,10 +7,10 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from benchmarks.gpu import cli, gradients, process, speed_up
+from benchmarks.gpu import cli, gradients, offload, process, scoring, shortened, slices, speed_up
 from benchmarks.gpu.device_tests import Tally
 from benchmarks.gpu.hardware import Hardware
-from benchmarks.gpu.parts import FOUND_PROBLEMS, PARTS, Part
+from benchmarks.gpu.parts import FOUND_PROBLEMS, PARTS, WELL, Part
 from benchmarks.gpu.report import Report, verbatim
 from pipehelper import Pipeline
 
@@ -49,8 +49,33 @@ def test_several_cards(rehearse):
     assert re.findall(r"\n\| `(\w+)` \|", text) == ["device_map", "parallelize", "forward_backward"]
 
 
-def test_the_limits_add_up_to_less_than_nine_minutes():
-    assert sum(part.seconds + 2 for part in PARTS.values()) < 9 * 60  # ending a part may take 2 s
+@pytest.mark.parametrize("default", [True, False])
+def test_the_limits_add_up_to_less_than_nine_minutes(default):
+    parts = [part for name, part in PARTS.items() if part.is_default == default or name == "machine"]
+    assert sum(part.seconds + 2 for part in parts) < 9 * 60  # ending a part may take 2 s
+
+
+@pytest.mark.parametrize(("part", "count", "rows"), [("slices", 2, 2), ("offload", 1, 5)])
+def test_the_parts_that_run_on_request(virtual, page, part, count, rows):
+    pytest.importorskip("bitsandbytes")
+    pytest.importorskip("peft")
+    hardware = Hardware(tuple(torch.device("vdev", index) for index in range(count)), is_toy=True)
+    assert process.run_part(PARTS[part], hardware, Report(page)) == WELL, page.read_text()
+    assert len(re.findall(r"\| \d[\d.,]* \|.*\n", page.read_text())) == rows
+    assert "Warnings" not in page.read_text()
+
+
+@pytest.mark.parametrize(("step", "user"), [(slices, slices), (offload, shortened), (scoring, shortened)])
+def test_a_wrong_result_of_slices_or_of_streaming_is_a_problem(step, user, virtual, monkeypatch, page):
+    def faulty(model, *args, **options):
+        if options.get("slices") != 1:
+            model.model.norm.weight.data *= 1.3
+        return Pipeline(model, *args, **options)
+
+    monkeypatch.setattr(user, "Pipeline", faulty)
+    monkeypatch.setattr(offload, "_CASES", {"8B": ("llama-8b", "full", ())})
+    assert not step.run(Hardware((torch.device("vdev:0"),), is_toy=True), Report(page))
+    assert re.search(r"\*\*(A gradient is|The logits are) more than", page.read_text())
 
 
 @pytest.mark.parametrize("step", [gradients, speed_up])

@@ -1,16 +1,23 @@
 """The simulation of GPUs, on models of real widths and few layers. No test depends on the host's time."""
 
+import math
+import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks.simulation import Machine, build, simulate, tokens, virtual_gpus
+from benchmarks.simulation import Machine, build, long_rows, offload, simulate, tokens, virtual_gpus
 from benchmarks.simulation.cli import main
+from benchmarks.simulation.scripts import first_token
 from pipehelper import Pipeline
+from pipehelper.calls.sliced import SlicedCall
+from tests.integrations import tiny
 
 QUICK_HOST = Machine(launch=0, host_scale=0)
 LAYER, HEAD = 218_103_808, 4096 * 128256  # the weights in the matrices of Llama 8B
+NARROW = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "vocab_size": 512}
 
 pytestmark = pytest.mark.usefixtures("virtual")
 
@@ -66,6 +73,54 @@ def test_no_model_is_built_in_real_memory():
 def test_the_commands_print_each_point_and_chart_them(tmp_path, capsys):
     chart, small = tmp_path / "chart.svg", ["--workload", "8b-full", "--devices", "2", "--layers", "2"]
     main(["speed-up", *small, "--tokens", "512", "1024", "--chart", str(chart)])
-    main(["chunks", *small, "--rows", "4"])
-    assert capsys.readouterr().out.count("(simulated)") == 4
+    main(["chunks", *small, "--rows", "2"])
+    assert capsys.readouterr().out.count("(simulated)") == 3
     assert len(ElementTree.parse(chart).findall("{*}circle")) == 2
+
+
+@pytest.mark.parametrize("task", ["training", "first-token"])
+def test_slices_overlap_and_are_made_as_for_a_model_with_real_weights(task, monkeypatch):
+    methods, step = [], SlicedCall._step
+    monkeypatch.setattr(SlicedCall, "_step", lambda x, *a, **k: methods.append(x.method) or step(x, *a, **k))
+    result = long_rows.measure(task, 2, 2048, 4, warmup=1, num_hidden_layers=2, **NARROW)
+    assert result.slices == 4 and 1.3 < result.speed_up(host_scale=0) <= 1.6  # 4 slices take 5 turns, not 8
+    ours, theirs = (sum(entry.flops for entry in each.log) for each in (result.ours, result.baseline))
+    assert ours == pytest.approx(theirs, rel=0.001)  # a dense mask would add to the attention's work
+
+    blind, ids = methods[-1], torch.randint(3, tiny.VOCABULARY, (1, 64))
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    pipe = Pipeline(tiny.llama(use_cache=task != "training"), ["cpu", "cpu"], slices=4)
+    pipe.forward_backward(batch) if task == "training" else first_token(pipe, batch, torch.device("cpu"))
+    assert methods[-1] is not blind
+    assert replace(methods[-1], config=blind.config, attention=blind.attention) == blind
+
+
+def test_a_streamed_step_keeps_to_its_capacity_and_pays_for_the_hosts_optimizer():
+    case, memory = offload.Case("llama-8b", "full", 2, 256), 400 << 20
+    step, plan = offload.run(case, memory, 1, NARROW | {"num_hidden_layers": 8}, offload=True)
+    assert 0.7 * memory < max(step.peak.values()) <= memory
+    streamed = plan.host_memory.weights / 2
+    quick = replace(offload.MACHINE, launch=0, host_scale=0)
+    saved = step.seconds_on(quick) - step.seconds_on(replace(quick, host_optimizer=math.inf))
+    assert streamed and saved == pytest.approx(streamed * 0.033 / 128e6, rel=0.1)
+
+
+def test_the_commands_for_slices_and_offload(capsys):
+    main(
+        [
+            "slices",
+            "--task",
+            "first-token",
+            "--devices",
+            "2",
+            "--length",
+            "64",
+            "--slices",
+            "2",
+            "--layers",
+            "2",
+        ]
+    )
+    main(["offload", "--case", "32b-scoring", "--layers", "4", "--memory", "5.5", "--tokens", "64"])
+    story = "first-token in 2 slices.* 4 of 4 layers streamed.*x accelerate with 2 layers resident"
+    assert re.search(story, capsys.readouterr().out, re.DOTALL)

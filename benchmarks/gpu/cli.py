@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     rows, statuses = [], []
     for name, part in PARTS.items():
-        if args.only and name not in ("machine", *args.only):  # a report always names its hardware
+        if name not in ("machine", *args.only):  # a report always names its hardware
             continue
         print(f"{name}: at most {part.seconds:g} s ... ", end="", flush=True)
         Report(page).add(f"## {part.title}")
@@ -104,7 +104,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--output", type=Path, required=True, metavar="DIR", help="for report.md, and a log of each part")
-    add("--only", nargs="+", choices=list(PARTS), metavar="PART", help=f"some of: {', '.join(PARTS)}")
+    usual = [name for name, part in PARTS.items() if part.is_default]
+    some = f"some of: {', '.join(PARTS)}; default: {' '.join(usual)}"
+    add("--only", nargs="+", choices=list(PARTS), default=usual, metavar="PART", help=some)
     add(
         "--virtual",
         type=int,

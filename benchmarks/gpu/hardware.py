@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 
+from benchmarks.speed.machine import synchronize
+from benchmarks.speed.timing import alternate, spread
 from tests.self_link import self_links
 
 _MOST_CARDS, _WORKERS_ON_ONE_CARD = 8, 4
@@ -35,3 +38,13 @@ class Hardware(NamedTuple):
     def free_memory(self) -> None:
         gc.collect()
         torch.accelerator.empty_cache()
+
+    def seconds(self, step: Callable[[], object], warmup: int = 1) -> float:
+        """The median time of three calls, for work that cannot share the cards' memory with its rival."""
+
+        def finished() -> None:
+            step()
+            synchronize(self.cards)
+
+        rounds, warmup = (1, 0) if self.is_toy else (3, warmup)
+        return spread(alternate({"": finished}, rounds, warmup=warmup)[""]).median

@@ -10,15 +10,17 @@ class Part(NamedTuple):
 
     Attributes:
         title: Its heading in the report.
-        seconds: Its time limit. All limits together stay under nine minutes.
+        seconds: Its time limit. The default parts together stay under nine minutes, and so do the others.
         steps: Modules of this package. Each has a `run(hardware, report)`, which says whether all was well.
         least_devices: With fewer it does not run.
+        is_default: Whether it runs without being named.
     """
 
     title: str
     seconds: float
     steps: tuple[str, ...]
     least_devices: int = 1
+    is_default: bool = True
 
 
 PARTS = {
@@ -26,6 +28,8 @@ PARTS = {
     "tests": Part("Device tests", 270, ("device_tests",)),
     "llama": Part("A Llama in bf16", 110, ("gradients", "memory", "host_time")),
     "speed-up": Part("Speed-up over `device_map`", 100, ("speed_up",), least_devices=2),
+    "slices": Part("One long row in slices", 100, ("slices",), is_default=False),
+    "offload": Part("Weights streamed from the host", 380, ("offload", "scoring"), is_default=False),
 }
 
 # How a part's process ends. Python itself ends with 1 after an error that nothing has caught.

@@ -1,4 +1,4 @@
-"""The points of `speed-up` as an SVG picture: a panel for each workload, a line for each number of devices."""
+"""The points of `speed-up` as SVG: a panel for each workload, a line for each number of devices."""
 
 from __future__ import annotations
 

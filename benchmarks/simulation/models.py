@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -37,22 +39,37 @@ def build(
     """
     if torch.empty(1 << 16).fill_(1).any():
         raise RuntimeError("Call build() inside virtual_gpus(), or the weights would take real memory.")
-    kind, sizes = SHAPES[name]
-    settings = dict(zip(_SIZES, sizes, strict=True)) | _COMMON | {"use_cache": tuning == "frozen"} | changes
     with torch.device("meta"):
-        config = hf.AutoConfig.for_model(kind, **settings)
-        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        model = untuned(name, **{"use_cache": tuning == "frozen"} | changes)
     _fill(model, pinned)
     if tuning == "qlora":
-        _quantise(model, pinned)
+        quantise(model, partial(_in_4_bits, pinned=pinned))
     if tuning in ("lora", "qlora"):
-        import peft
-
-        lora = peft.LoraConfig(
-            r=_RANK, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM"
-        )
-        return _fill(peft.get_peft_model(model, lora, low_cpu_mem_usage=True), pinned).train()
+        return _fill(with_adapters(model, lazily=True, lora_dropout=dropout), pinned)
     return model.requires_grad_(tuning == "full").train(tuning == "full")
+
+
+def untuned(name: str, **changes: Any) -> hf.PreTrainedModel:
+    """One of `SHAPES` in bf16, with random weights on the default device."""
+    kind, sizes = SHAPES[name]
+    config = hf.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=True)) | _COMMON | changes)
+    return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+
+
+def with_adapters(model: hf.PreTrainedModel, lazily: bool = False, **options: Any) -> nn.Module:
+    """`lazily` leaves the adapters on the meta device. `options` are for peft's `LoraConfig`."""
+    import peft
+
+    lora = peft.LoraConfig(r=_RANK, target_modules="all-linear", task_type="CAUSAL_LM", **options)
+    return peft.get_peft_model(model, lora, low_cpu_mem_usage=lazily).train()
+
+
+def quantise(model: hf.PreTrainedModel, in_4_bits: Callable[[nn.Linear], nn.Module]) -> None:
+    """Leave the model as `from_pretrained` would, which needs a file of weights to read."""
+    layers = model.model.layers
+    for name in [name for name, module in layers.named_modules() if isinstance(module, nn.Linear)]:
+        layers.set_submodule(name, in_4_bits(layers.get_submodule(name)))
+    vars(model).update(is_quantized=True, is_loaded_in_4bit=True, quantization_method="bitsandbytes")
 
 
 def tokens(rows: int, length: int) -> dict[str, Tensor]:
@@ -64,15 +81,6 @@ def tokens(rows: int, length: int) -> dict[str, Tensor]:
 def _fill(model: nn.Module, pinned: bool) -> nn.Module:
     """Give zeros on the host to whatever is on the meta device."""
     return model._apply(lambda x: torch.zeros_like(x, device="cpu", pin_memory=pinned) if x.is_meta else x)
-
-
-def _quantise(model: hf.PreTrainedModel, pinned: bool) -> None:
-    """Leave the model as `from_pretrained` would, which needs real weights to read."""
-    layers = model.model.layers
-    for name, module in list(layers.named_modules()):
-        if isinstance(module, nn.Linear):
-            layers.set_submodule(name, _in_4_bits(module, pinned))
-    vars(model).update(is_quantized=True, is_loaded_in_4bit=True, quantization_method="bitsandbytes")
 
 
 def _in_4_bits(linear: nn.Linear, pinned: bool) -> nn.Module:

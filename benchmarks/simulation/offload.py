@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import dispatch_model
 from torch import nn
 
 from benchmarks.simulation.models import Tuning, build, tokens
-from benchmarks.simulation.scripts import Batch, score
+from benchmarks.simulation.scripts import Batch, offloaded_by_accelerate, score
 from benchmarks.simulation.steps import GIB, Simulated, simulate, virtual_gpus
 from pipehelper import Pipeline, Plan
 from pipehelper.placement.plan import streamed_step
@@ -88,23 +88,14 @@ def under_accelerate(case: Case, memory: float, changes: dict[str, Any]) -> tupl
         layers, each = model.config.num_hidden_layers, _size(model.model.layers[0])
         room = memory - (_size(model) - layers * each)
     for resident in range(min(layers, int(room // each)), -1, -1):
-        with virtual_gpus(1, memory):
-            try:
-                return _scored_with(
-                    resident, build(case.model, case.tuning, **changes), case, device
-                ), resident
-            except torch.OutOfMemoryError:
-                continue
-    raise torch.OutOfMemoryError(
-        "The batch does not fit under accelerate, even with every layer on the host."
-    )
+        with virtual_gpus(1, memory), suppress(torch.OutOfMemoryError):
+            return _scored_with(resident, case, device, changes), resident
+    raise torch.OutOfMemoryError("The batch does not fit under accelerate, even with all layers on the host.")
 
 
-def _scored_with(resident: int, model: nn.Module, case: Case, device: torch.device) -> Simulated:
-    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), str(device))
-    for index in range(model.config.num_hidden_layers):
-        places[f"model.layers.{index}"] = str(device) if index < resident else "cpu"
-    return simulate(partial(score, dispatch_model(model, places), _batch(case), device), MACHINE, warmup=0)
+def _scored_with(resident: int, case: Case, device: torch.device, changes: dict[str, Any]) -> Simulated:
+    model = offloaded_by_accelerate(build(case.model, case.tuning, **changes), resident, device)
+    return simulate(partial(score, model, _batch(case), device), MACHINE, warmup=0)
 
 
 def _predictions(case: Case, ours: Simulated, plan: Plan) -> Iterator[str]:

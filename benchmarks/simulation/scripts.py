@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from accelerate import dispatch_model
 from torch import Tensor, nn
 
 from pipehelper import Pipeline
@@ -30,3 +31,11 @@ def score(model: nn.Module | Pipeline, batch: Batch, first: torch.device) -> Ten
     """The logits of every position, as a harness for evaluation asks for them."""
     with torch.no_grad():
         return model(input_ids=batch["input_ids"].to(first), use_cache=False).logits
+
+
+def offloaded_by_accelerate(model: nn.Module, resident: int, device: torch.device) -> nn.Module:
+    """The first layers stay on the device, and so does all that is no layer."""
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), str(device))
+    for index in range(model.config.num_hidden_layers):
+        places[f"model.layers.{index}"] = str(device) if index < resident else "cpu"
+    return dispatch_model(model, places)

@@ -5,7 +5,7 @@ import torch
 from torch import accelerator
 
 from tests.vdev import Entry
-from tests.vdev.replay import Machine, replay
+from tests.vdev.replay import Machine, replay, steadied
 
 
 def timed(log, launch=0, **options):
@@ -198,3 +198,15 @@ def test_a_traced_pipeline_hides_its_copies_only_on_link_streams(virtual, link_s
             received.cos()
     result = timed(log)
     assert (result.makespan, result.busy) == (makespan, {0: 40, 1: 40})
+
+
+def test_only_host_work_that_repeats_is_steadied_and_each_place_by_itself():
+    def layer(noise):
+        times = {"norm": 50, "mm": 1, "add": 1, "silu": 1, "mul": 1}
+        return [Entry("op", "0/0", what=name, host=time * noise) for name, time in times.items()]
+
+    log = [entry for index in range(20) for entry in layer(1 if index % 2 else 3)]
+    log.append(Entry("op", "0/0", what="mm", host=1000))
+    steady = steadied(log)
+    assert [entry.host for entry in steady[50:55]] == [50, 1, 1, 1, 1]
+    assert steady[-1].host == 1000

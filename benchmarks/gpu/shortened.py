@@ -1,0 +1,62 @@
+"""Eight layers of a large model, so that one card can run them both resident and streamed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks.gpu.hardware import Hardware
+from benchmarks.simulation.models import SHAPES, Tuning, quantise, untuned, with_adapters
+from benchmarks.simulation.scripts import Batch
+from pipehelper import Pipeline
+from pipehelper.placement import make_plan
+
+LAYERS = 8
+_LENGTH = 2000
+_TOY = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def build(hardware: Hardware, name: str, tuning: Tuning) -> nn.Module:
+    """The same random weights each time, on the first card."""
+    torch.manual_seed(0)
+    changes = {"num_hidden_layers": LAYERS, "vocab_size": _vocabulary(hardware, name), "use_cache": False}
+    with hardware.cards[0]:
+        model = untuned(name, **changes, **(_TOY if hardware.is_toy else {}))
+    if tuning == "qlora":
+        quantise(model, _in_4_bits)
+    if tuning in ("lora", "qlora"):
+        return with_adapters(model, init_lora_weights=False)  # or half of the gradients would be zeros
+    return model.requires_grad_(tuning == "full").train(tuning == "full")
+
+
+def batch(hardware: Hardware, name: str, tokens: int) -> Batch:
+    shape = (2, 4) if hardware.is_toy else (tokens // _LENGTH, _LENGTH)
+    ids = torch.randint(_vocabulary(hardware, name), shape, generator=torch.Generator().manual_seed(0))
+    return {"input_ids": ids.to(hardware.cards[0]), "labels": ids.to(hardware.cards[0])}
+
+
+def streaming(model: nn.Module, card: torch.device, **options: Any) -> Pipeline:
+    """A pipeline that is allowed less and less memory, until it streams most of the layers."""
+    whole = make_plan(model, [card], recompute=True, **options).memory[0]
+    limit, step = whole.peak, (whole.peak - whole.activations) // (2 * LAYERS)
+    while len(make_plan(model, [card], offload=True, memory=limit, **options).streamed) <= LAYERS // 2:
+        limit -= step
+    return Pipeline(model, [card], offload=True, memory=limit, **options)
+
+
+def _vocabulary(hardware: Hardware, name: str) -> int:
+    """It shrinks with the layers, so that the head keeps its share of the work."""
+    layers, *_, words = SHAPES[name][1]
+    return 32 if hardware.is_toy else words * LAYERS // layers // 64 * 64
+
+
+def _in_4_bits(linear: nn.Linear) -> nn.Module:
+    import bitsandbytes as bnb
+
+    weight = linear.weight.data
+    layer = bnb.nn.Linear4bit(*weight.shape[::-1], False, weight.dtype, quant_type="nf4", device="meta")
+    layer.weight = bnb.nn.Params4bit(weight, quant_type="nf4", module=layer).to(weight.device)
+    layer.bias = linear.bias
+    return layer
