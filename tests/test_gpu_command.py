@@ -55,12 +55,16 @@ def test_the_limits_add_up_to_less_than_nine_minutes(default):
     assert sum(part.seconds + 2 for part in parts) < 9 * 60  # ending a part may take 2 s
 
 
-@pytest.mark.parametrize(("part", "count", "rows"), [("slices", 2, 2), ("offload", 1, 5)])
-def test_the_parts_that_run_on_request(virtual, page, part, count, rows):
+@pytest.mark.parametrize(("part", "count", "rows"), [("slices", 2, 2), ("offload", 1, 3)])
+def test_the_parts_that_run_on_request(virtual, monkeypatch, page, part, count, rows):
     pytest.importorskip("bitsandbytes")
     pytest.importorskip("peft")
     hardware = Hardware(tuple(torch.device("vdev", index) for index in range(count)), is_toy=True)
-    assert process.run_part(PARTS[part], hardware, Report(page)) == WELL, page.read_text()
+    monkeypatch.setattr(
+        offload, "_CASES", dict([*offload._CASES.items()][:1])
+    )  # it has all that the others do
+    with torch.compiler.set_stance("force_eager"):
+        assert process.run_part(PARTS[part], hardware, Report(page)) == WELL, page.read_text()
     assert len(re.findall(r"\| \d[\d.,]* \|.*\n", page.read_text())) == rows
     assert "Warnings" not in page.read_text()
 

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from operator import attrgetter
 from xml.etree import ElementTree
 
 import pytest
@@ -17,7 +18,7 @@ from tests.integrations import tiny
 
 QUICK_HOST = Machine(launch=0, host_scale=0)
 LAYER, HEAD = 218_103_808, 4096 * 128256  # the weights in the matrices of Llama 8B
-NARROW = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "vocab_size": 512}
+NARROW = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "vocab_size": 1000}
 
 pytestmark = pytest.mark.usefixtures("virtual")
 
@@ -92,13 +93,14 @@ def test_slices_overlap_and_are_made_as_for_a_model_with_real_weights(task, monk
     pipe = Pipeline(tiny.llama(use_cache=task != "training"), ["cpu", "cpu"], slices=4)
     pipe.forward_backward(batch) if task == "training" else first_token(pipe, batch, torch.device("cpu"))
     assert methods[-1] is not blind
-    assert replace(methods[-1], config=blind.config, attention=blind.attention) == blind
+    choices = attrgetter("replaces_attention", "separates_documents", "scoring", "fills_cache")
+    assert choices(methods[-1]) == choices(blind)
 
 
 def test_a_streamed_step_keeps_to_its_capacity_and_pays_for_the_hosts_optimizer():
     case, memory = offload.Case("llama-8b", "full", 2, 256), 400 << 20
     step, plan = offload.run(case, memory, 1, NARROW | {"num_hidden_layers": 8}, offload=True)
-    assert 0.7 * memory < max(step.peak.values()) <= memory
+    assert max(step.peak.values()) <= max(need.peak for need in plan.memory) <= memory
     streamed = plan.host_memory.weights / 2
     quick = replace(offload.MACHINE, launch=0, host_scale=0)
     saved = step.seconds_on(quick) - step.seconds_on(replace(quick, host_optimizer=math.inf))

@@ -30,9 +30,9 @@ _HEADS += ("Predicted peak", "Allocated peak", "Optimizer, s", "Largest distance
 def run(hardware: Hardware, report: Report) -> bool:
     report.add(
         "### Training",
-        f"{shortened.LAYERS} layers of each model on the first device, with a vocabulary shortened in "
-        "proportion. A share is the streamed step's speed, where that with all layers resident is 1. Times "
-        "are the forward and backward pass, and the step of the fused AdamW comes on top.",
+        f"{shortened.layers(hardware)} layers of each model on the first device, with a vocabulary "
+        "shortened in proportion. A share is the streamed step's speed, where that with all layers resident "
+        "is 1. Times are the forward and backward pass, and the step of the fused AdamW comes on top.",
     )
     rows, errors, absent = [], [0.0], set()
     for title, (name, tuning, packages) in _CASES.items():
@@ -62,7 +62,7 @@ def _measure(hardware: Hardware, name: str, tuning: Tuning) -> tuple[list[object
             resident.append(hardware.seconds(partial(pipelined_step, pipe, batch)))
     expected = _take_gradients(model)
 
-    with shortened.streaming(model, card, **options) as pipe:
+    with shortened.streaming(hardware, model, **options) as pipe:
         hardware.free_memory()
         torch.accelerator.reset_peak_memory_stats(card)
         pipelined_step(pipe, batch)

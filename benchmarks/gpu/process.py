@@ -9,6 +9,8 @@ import traceback
 import warnings
 from pathlib import Path
 
+import torch
+
 from benchmarks.gpu.hardware import Hardware
 from benchmarks.gpu.parts import FOUND_PROBLEMS, NO_DEVICES, PARTS, TOO_FEW_DEVICES, WELL, Part
 from benchmarks.gpu.report import Report, first_line, verbatim
@@ -47,6 +49,7 @@ def main(name: str, page: str, virtual: str) -> int:
         from tests import vdev
 
         vdev.install(count)
+        torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels for these devices
     return run_part(PARTS[name], Hardware(accelerators(), is_toy=bool(count)), Report(Path(page)))
 
 

@@ -19,12 +19,12 @@ def run(hardware: Hardware, report: Report) -> bool:
     example = {"input_ids": batch["input_ids"], "use_cache": False}
     seconds, logits = {}, {}
     model = shortened.build(hardware, _MODEL, "frozen")
-    with shortened.streaming(model, card, chunks=1, example=example, optimizer="none") as pipe:
+    with shortened.streaming(hardware, model, chunks=1, example=example, optimizer="none") as pipe:
         step = partial(score, pipe, batch, card)
         seconds["pipehelper"], logits["pipehelper"] = hardware.seconds(step), step().cpu()
     streamed = len(pipe.plan.streamed)
     # We hold two streamed layers at a time, and accelerate less than one, so it may keep one more.
-    resident = shortened.LAYERS - streamed + 1
+    resident = shortened.layers(hardware) - streamed + 1
     model = offloaded_by_accelerate(shortened.build(hardware, _MODEL, "frozen").cpu(), resident, card)
     step = partial(score, model, batch, card)
     seconds["accelerate"], logits["accelerate"] = hardware.seconds(step), step().cpu()
@@ -36,8 +36,9 @@ def run(hardware: Hardware, report: Report) -> bool:
     ]
     report.add(
         "### Scoring",
-        f"{tokens:,} tokens through {shortened.LAYERS} layers of 32B. pipehelper streams {streamed} of "
-        f"them, and accelerate {streamed - 1}. The relative distance between their logits is {error:.1e}.",
+        f"{tokens:,} tokens through {shortened.layers(hardware)} layers of 32B. pipehelper streams "
+        f"{streamed} of them, and accelerate {streamed - 1}. The relative distance between their logits is "
+        f"{error:.1e}.",
         table(("Library", "Tokens a second", "Speed-up"), rows),
     )
     if error > _TOLERANCE:

@@ -13,15 +13,23 @@ from benchmarks.simulation.scripts import Batch
 from pipehelper import Pipeline
 from pipehelper.placement import make_plan
 
-LAYERS = 8
+_LAYERS, _TOY_LAYERS = 8, 4
 _LENGTH = 2000
 _TOY = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def layers(hardware: Hardware) -> int:
+    return _TOY_LAYERS if hardware.is_toy else _LAYERS
 
 
 def build(hardware: Hardware, name: str, tuning: Tuning) -> nn.Module:
     """The same random weights each time, on the first card."""
     torch.manual_seed(0)
-    changes = {"num_hidden_layers": LAYERS, "vocab_size": _vocabulary(hardware, name), "use_cache": False}
+    changes = {
+        "num_hidden_layers": layers(hardware),
+        "vocab_size": _vocabulary(hardware, name),
+        "use_cache": False,
+    }
     with hardware.cards[0]:
         model = untuned(name, **changes, **(_TOY if hardware.is_toy else {}))
     if tuning == "qlora":
@@ -37,19 +45,24 @@ def batch(hardware: Hardware, name: str, tokens: int) -> Batch:
     return {"input_ids": ids.to(hardware.cards[0]), "labels": ids.to(hardware.cards[0])}
 
 
-def streaming(model: nn.Module, card: torch.device, **options: Any) -> Pipeline:
+def streaming(hardware: Hardware, model: nn.Module, **options: Any) -> Pipeline:
     """A pipeline that is allowed less and less memory, until it streams most of the layers."""
+    card, count = hardware.cards[0], layers(hardware)
     whole = make_plan(model, [card], recompute=True, **options).memory[0]
-    limit, step = whole.peak, (whole.peak - whole.activations) // (2 * LAYERS)
-    while len(make_plan(model, [card], offload=True, memory=limit, **options).streamed) <= LAYERS // 2:
-        limit -= step
-    return Pipeline(model, [card], offload=True, memory=limit, **options)
+    layer = (whole.peak - whole.activations) // (count + 2)  # the embedding and the head weigh two at most
+    limit = whole.peak - count // 4 * layer
+    while (
+        len((pipe := Pipeline(model, [card], offload=True, memory=limit, **options)).plan.streamed)
+        <= count // 2
+    ):
+        limit -= layer * count // _LAYERS
+    return pipe
 
 
 def _vocabulary(hardware: Hardware, name: str) -> int:
     """It shrinks with the layers, so that the head keeps its share of the work."""
-    layers, *_, words = SHAPES[name][1]
-    return 32 if hardware.is_toy else words * LAYERS // layers // 64 * 64
+    depth, *_, words = SHAPES[name][1]
+    return 32 if hardware.is_toy else words * _LAYERS // depth // 64 * 64
 
 
 def _in_4_bits(linear: nn.Linear) -> nn.Module:
