@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from pipehelper import Chunks, Pipeline, load_checkpoint, save_checkpoint
-from pipehelper.placement import TokenCounter
+from pipehelper.placement import TokenCounter, default_chunks
 from tests.support import assert_same_gradients, mlp, pairs, squared_error
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -31,6 +31,14 @@ class Unfolding(nn.Module):
         for layer in self.layers:
             x = layer(x)
         return x.mean(1)
+
+
+@pytest.mark.parametrize(
+    ("devices", "tokens", "chunks"),
+    [(2, 512, 1), (2, 8192, 8), (4, 8192, 8), (8, 8192, 6), (8, 2048, 2), (8, 10**6, 32), (1, 10**6, 1)],
+)
+def test_on_accelerators_llama_8b_gets_the_chunks_that_were_simulated(devices, tokens, chunks):
+    assert default_chunks(tokens * 218e6, [torch.device("cuda", index) for index in range(devices)]) == chunks
 
 
 def chunks_of(pipe, batch, loss=squared_error):

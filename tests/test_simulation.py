@@ -74,7 +74,7 @@ def test_no_model_is_built_in_real_memory():
 def test_the_commands_print_each_point_and_chart_them(tmp_path, capsys):
     chart, small = tmp_path / "chart.svg", ["--workload", "8b-full", "--devices", "2", "--layers", "2"]
     main(["speed-up", *small, "--tokens", "512", "1024", "--chart", str(chart)])
-    main(["chunks", *small, "--rows", "2"])
+    main(["chunks", *small, "--rows", "2", "--length", "1024"])
     assert capsys.readouterr().out.count("(simulated)") == 3
     assert len(ElementTree.parse(chart).findall("{*}circle")) == 2
 

@@ -14,7 +14,7 @@ from benchmarks.simulation.models import Tuning, build, tokens
 from benchmarks.simulation.scripts import Batch, mapped_step, pipelined_step
 from benchmarks.simulation.steps import simulate, virtual_gpus
 from pipehelper import Pipeline
-from pipehelper.placement import most_chunks
+from pipehelper.placement import default_chunks, make_plan, most_chunks
 
 WORKLOADS: dict[str, tuple[str, Tuning]] = {
     "8b-full": ("llama-8b", "full"),
@@ -33,6 +33,7 @@ class Point(NamedTuple):
     seconds: float
     baseline: float
     host: float
+    is_default: bool = False
 
     @property
     def speed_up(self) -> float:
@@ -42,7 +43,7 @@ class Point(NamedTuple):
         return (
             f"{self.workload} on {self.devices} devices, {self.chunks:2} chunks of {self.tokens:5} tokens: "
             f"{self.seconds:7.3f} s against {self.baseline:7.3f} s, {self.speed_up:.2f}x; "
-            f"host {self.host:.0%} (simulated)"
+            f"host {self.host:.0%} (simulated){', the default' * self.is_default}"
         )
 
 
@@ -63,19 +64,19 @@ def growing_batch(workload: str, count: int, lengths: Sequence[int], **changes: 
 
 
 def fixed_batch(workload: str, count: int, rows: int, length: int, **changes: Any) -> Iterator[Point]:
-    """One batch in 2, 4, 8 and more chunks, up to the default for a large batch."""
+    """One batch in the default number of chunks, and in 2, 4, 8 and more, up to that for a large batch."""
     with virtual_gpus(count) as devices:
         batch, make = tokens(rows, length), partial(build, *WORKLOADS[workload], **changes)
-        chunks, baseline = 2, None
-        while chunks <= min(rows, most_chunks(devices)):
+        plan, most = make_plan(make(), devices), min(rows, most_chunks(devices))
+        default = min(rows, default_chunks(rows * length * plan.layer_parameters, devices))
+        baseline = _baseline(dispatch_model(make(), plan.device_map), batch, devices[0])
+        for chunks in sorted({default, *(2**power for power in range(1, most.bit_length()))}):
+            size = rows * length // chunks
             with Pipeline(make(), devices, chunks=chunks, slices=1) as pipe:
-                baseline = baseline or _baseline(
-                    dispatch_model(make(), pipe.plan.device_map), batch, devices[0]
-                )
-                simulate(partial(pipelined_step, pipe, tokens(2, rows * length // chunks)), warmup=1)
-                ours = simulate(partial(pipelined_step, pipe, batch), warmup=0)
-            yield Point(workload, count, chunks, rows * length // chunks, ours.seconds, baseline, ours.host)
-            chunks *= 2
+                simulate(partial(pipelined_step, pipe, tokens(2, size)), warmup=1)
+                # Unequal chunks are another kind of call, which is probed and measured afresh.
+                ours = simulate(partial(pipelined_step, pipe, batch), warmup=2 if rows % chunks else 0)
+            yield Point(workload, count, chunks, size, ours.seconds, baseline, ours.host, chunks == default)
 
 
 def _baseline(mapped: nn.Module, batch: Batch, first: torch.device) -> float:

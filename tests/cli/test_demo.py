@@ -14,6 +14,7 @@ from pipehelper._text import read_text
 from pipehelper.cli import demo, demo_size, main
 from pipehelper.cli.demo_model import Block
 from pipehelper.cli.demo_text import Corpus
+from pipehelper.placement import default_chunks
 
 TEXT = "Le café était déjà fermé, dit Zoë.\nIl pleuvait [bold]encore[/] sur 東京.\n" * 8
 SECTIONS = ["Placement", "Gradient", "Training", "Speed", "One step, as it ran", "What it writes"]
@@ -110,8 +111,9 @@ def test_on_accelerators_a_chunk_has_the_work_that_the_library_asks_for(virtual,
     size = demo_size.size_for(devices)
     with torch.device("meta"):
         parameters = sum(parameter.numel() for parameter in Block(size.width).parameters())
-    least = count * 5e10 / 4  # float32 takes at least four times as long as the 16 bits that the floor is for
-    assert least <= size.rows * size.length * parameters < 1.1 * least
+    # float32 takes at least four times as long as the 16 bits that the library's floor is for.
+    work = 4 * count * size.rows * size.length * 4 * parameters
+    assert default_chunks(0.9 * work, devices) < default_chunks(work, devices) == 4 * count
     assert not size.is_cut_short
 
     virtual.set_capacity(1, 2**29)

@@ -8,9 +8,10 @@ import torch
 
 CHUNKS_PER_DEVICE = 4
 
-# Tokens times a layer's parameters that a chunk needs, for each device, to outlast the launching of its work.
-# One interpreter feeds all devices, at about a millisecond for a layer's forward and backward.
-_LEAST_WORK_ON_CPU, _LEAST_WORK_ON_ACCELERATOR = 1e7, 5e10
+# Tokens times a layer's parameters that a chunk needs, for each device at work, to outlast its launching.
+# One interpreter feeds all devices, at 3 to 5 ms for a layer's forward and backward. The figure for
+# accelerators comes from `python -m benchmarks.simulation chunks`.
+_LEAST_WORK_ON_CPU, _LEAST_WORK_ON_ACCELERATOR = 1e7, 7.5e10
 _FAR_OFF = 4
 
 
@@ -28,9 +29,15 @@ def default_chunks(work: float, workers: Sequence[torch.device]) -> int:
         work: The batch's tokens or pixels, times the parameters of a mean layer.
         workers: The device of each worker that has a stage.
     """
-    on_cpu = all(device.type == "cpu" for device in workers)
-    least = max(1, len(workers)) * (_LEAST_WORK_ON_CPU if on_cpu else _LEAST_WORK_ON_ACCELERATOR)
-    return max(1, min(most_chunks(workers), int(work / least)))
+    count, most = max(1, len(workers)), most_chunks(workers)
+    if all(device.type == "cpu" for device in workers):
+        return max(1, min(most, int(work / (count * _LEAST_WORK_ON_CPU))))
+    for chunks in range(most, 1, -1):
+        # A few chunks keep only a few devices at work, and so leave the host more time for each.
+        at_work = count * chunks / (chunks + count - 1)
+        if work / chunks >= at_work * _LEAST_WORK_ON_ACCELERATOR:
+            return chunks
+    return 1
 
 
 def is_far_off(guessed: float, seen: float) -> bool:
