@@ -7,6 +7,7 @@ nav:
   - index.md
   - parallelize.md
   - training.md
+  - long-rows.md
   - check.md
   - state.md
   - batches.md
@@ -14,6 +15,7 @@ nav:
   - resume.md
   - hugging-face.md
   - quantised.md
+  - offload.md
   - diffusers.md
   - other-tools.md
   - architectures.md

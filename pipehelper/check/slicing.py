@@ -7,31 +7,37 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pipehelper import _torch
 from pipehelper.batch import describe, map_tensors, named_leaves
 from pipehelper.batch.containers import is_cache
 from pipehelper.calls.sliced import SlicedCall, parts_of
+from pipehelper.check.blind_spots import blind_spots_noted
 from pipehelper.check.examination import TooLarge, failures_as
 from pipehelper.check.lockstep import LockstepScheduler
 from pipehelper.check.outcome import Digest, are_close
+from pipehelper.check.rounding import without_rounding
 from pipehelper.check.short_row import Traits
 from pipehelper.check.subjects import Differs
+from pipehelper.check.thresholds import thresholds_noted
 from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.loss.weights import has_count
 from pipehelper.runtime.engine import Engine
 from pipehelper.slices.checkpointing import checkpointing_off
 from pipehelper.slices.layout import Attention
-from pipehelper.slices.method import Method, Scoring
+from pipehelper.slices.method import Method, Scoring, Threshold
 from pipehelper.slices.tokens import CACHES, MAIN_INPUTS, CannotSlice, Tokens
 
 _DIFFERS = (
     "Slicing a short row changes {}, as it does where attention is bidirectional or a layer is recurrent."
 )
+_PADDING = "So can padding on the left, where eager attention looks ahead from it or positions skip it."
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ def find_method(engine: Engine, target: Target, tokens: Tokens, cache: Any, trai
     assert name is not None
     if cache is not None:
         kwargs[name] = cache
-    with _trial(engine) as trial:
+    with short_trial(engine) as trial:
         if trial.engine.installation.refresh():
             raise CannotSlice("Its layers are compiled, and each slice has another shape.")
         if any(module.training and vars(module).get("layerdrop") for module in decoder.modules()):
@@ -108,7 +114,7 @@ def check_positions(engine: Engine, decoder: nn.Module, tokens: Tokens, traits: 
         decoder(**kwargs, **{name: SliceCache(0, update), "use_cache": True})
         return found
 
-    with torch.no_grad(), checkpointing_off(engine.model, engine.plan), _trial(engine) as trial:
+    with torch.no_grad(), checkpointing_off(engine.model, engine.plan), short_trial(engine) as trial:
         starts = (torch.tensor([[0], [second]], device="cpu") for second in (0, last + 1 - length))
         batches = [inputs | {"position_ids": x + torch.arange(length, device="cpu")} for x in starts]
         short, long = (trial.reference(keys_of_first_row, batch) for batch in batches)
@@ -119,9 +125,10 @@ def check_positions(engine: Engine, decoder: nn.Module, tokens: Tokens, traits: 
 
 
 @contextmanager
-def _trial(engine: Engine) -> Iterator[Trial]:
+def short_trial(engine: Engine) -> Iterator[Trial]:
     try:
         with (
+            _torch.hooks_suspended(engine.model.parameters()),  # they may keep a record of the gradients
             Trial(engine, LockstepScheduler(engine.plan), ()) as trial,
             _as_cause("On a short row it raises"),
         ):
@@ -150,14 +157,18 @@ class _Search:
     def __init__(self, trial: Trial, target: Target, kwargs: dict[str, Any], traits: Traits) -> None:
         self._trial, self._target, self._kwargs, self._traits = trial, target, kwargs, traits
         self._returns_cache = False
+        self._blind_spots: list[str] = []
+        self._thresholds: set[Threshold] = set()
 
     def best(self, base: Method) -> Method:
         trial, traits, kwargs = self._trial, self._traits, self._kwargs
-        reference = trial.reference(self._plain, kwargs, bool(trial.engine.plan.recomputed))
+        reference = trial.reference(partial(self._plain, base), kwargs, bool(trial.engine.plan.recomputed))
         if reference.hooks_keep_features:
             raise CannotSlice("A forward hook keeps tensors for later, and would get those of each slice.")
         if any(drawn.numel() > 1 for drawn, _ in reference.noise.draws.values()):
             raise CannotSlice("It draws random numbers for the whole row.")
+        if self._blind_spots:
+            raise CannotSlice(self._blind_spots[0])
         sizes = {
             path[1:]: x.shape[1]
             for path, x in reference.outcome.outputs.items()
@@ -169,6 +180,7 @@ class _Search:
             fills_cache=self._returns_cache or base.cache_name in kwargs,
             kept=frozenset(path for path, size in sizes.items() if size == kwargs.get("logits_to_keep")),
             shifted=frozenset(path for path, size in sizes.items() if size == traits.length - 1),
+            thresholds=frozenset(self._thresholds),
         )
         scorings = [*[Scoring.SUM] * has_count(kwargs), Scoring.SHIFTED]
         scorings += [Scoring.UNSHIFTED] * (kwargs.get("labels") is not None)
@@ -189,9 +201,14 @@ class _Search:
                 cause = self._explained(name)
         raise CannotSlice(cause)
 
-    def _plain(self, kwargs: dict[str, Any]) -> Any:
-        kwargs = _with_own_cache(kwargs)
-        output = self._target.function(**kwargs)
+    def _plain(self, base: Method, kwargs: dict[str, Any]) -> Any:
+        model = self._trial.engine.model
+        with (
+            blind_spots_noted(model, self._target.decoder, self._blind_spots),
+            thresholds_noted(model, self._traits.length, base.attention.windows, self._thresholds),
+        ):
+            kwargs = _with_own_cache(kwargs)
+            output = self._target.function(**kwargs)
         self._returns_cache = any(is_cache(type(leaf)) for _, leaf in named_leaves(output))
         return self._visible(output, kwargs)
 
@@ -211,6 +228,7 @@ class _Search:
             outcome = trial.outcome(run)
         if (name := trial.engine.facts.auxiliary_loss()) is not None:  # it may pass for rounding
             raise CannotSlice(f"Its {name} is a loss over the whole row.")
+        outcome = without_rounding(outcome, reference.outcome, reference.tolerance)
         return trial.difference(outcome, reference, is_call=True)
 
     def _visible(self, output: Any, kwargs: dict[str, Any]) -> Any:
@@ -225,6 +243,6 @@ class _Search:
 
     def _explained(self, name: str) -> str:
         name = name.replace(describe(("output",), "output"), "the output")
-        if self._traits.pads_left:
-            return f"{_DIFFERS.format(name)} Eager attention also looks ahead from padding on the left."
+        if self._traits.pads_left or self._traits.inner_pad is not None:
+            return f"{_DIFFERS.format(name)} {_PADDING}"
         return _DIFFERS.format(name)

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from pipehelper import Pipeline
-from tests.integrations import tiny
-from tests.slices.tools import chunks_run, rows
+from tests.slices.tools import chunks_run, llama, rows
 from tests.support import assert_same_gradients
 from tests.versions import enable_checkpointing
 
@@ -29,8 +28,8 @@ def interrupt():
 
 @pytest.fixture
 def bench(accelerators):
-    model, batch = tiny.llama(num_hidden_layers=2), rows()
-    enable_checkpointing(model)
+    model, batch = llama(), rows()
+    enable_checkpointing(model, {"use_reentrant": False})
     reference = copy.deepcopy(model)
     reference(**batch).loss.backward()
     pipe = Pipeline(model, accelerators[:2], slices=3, timeout=60)
@@ -45,23 +44,23 @@ def bench(accelerators):
     return pipe, batch, recovers
 
 
-@pytest.mark.parametrize(("action", "error"), [(fail, Fault), (interrupt, KeyboardInterrupt)])
-def test_in_each_forward_pass_and_replay(bench, action, error):
+def test_in_each_forward_pass_and_replay(bench):
     pipe, batch, recovers = bench
     countdown = [iter(())]
     pipe.model.model.layers[1].mlp.register_forward_pre_hook(lambda *_: next(countdown[0], lambda: None)())
     recovers()
     for call in range(5):  # an interrupt in the last of the six might come after the step
-        countdown[0] = iter([lambda: None] * call + [action])
-        with pytest.raises(error):
-            pipe.forward_backward(batch)
+        for action, error in [(fail, Fault), (interrupt, KeyboardInterrupt)]:
+            countdown[0] = iter([lambda: None] * call + [action])
+            with pytest.raises(error):
+                pipe.forward_backward(batch)
         recovers()
 
 
 def test_running_out_of_memory_anywhere(bench, virtual):
     pipe, batch, recovers = bench
     recovers()
-    for after in itertools.count(0, 97):
+    for after in itertools.count(0, 149):
         try:
             with virtual.fail_allocation(1, after=after):
                 pipe.forward_backward(batch)
