@@ -30,8 +30,8 @@ _HEADS += ("Predicted peak", "Allocated peak", "Optimizer, s", "Largest distance
 def run(hardware: Hardware, report: Report) -> bool:
     report.add(
         "### Training",
-        f"{shortened.layers(hardware)} layers of each model on the first device, with a vocabulary "
-        "shortened in proportion. A share is the streamed step's speed, where that with all layers resident "
+        "A few layers of each model on the first device, with a vocabulary "
+        "that is shortened too. A share is the streamed step's speed, where that with all layers resident "
         "is 1. Times are the forward and backward pass, and the step of the fused AdamW comes on top.",
     )
     rows, errors, absent = [], [0.0], set()
@@ -73,7 +73,7 @@ def _measure(hardware: Hardware, name: str, tuning: Tuning) -> tuple[list[object
         update = hardware.seconds(optimizer.step)
         seconds = hardware.seconds(partial(pipelined_step, pipe, batch))
     return [
-        f"{len(pipe.plan.streamed)} layers",
+        f"{len(pipe.plan.streamed)} of {sum(pipe.plan.balance)} layers",
         f"{batch['labels'].numel() / seconds:,.0f}",
         *(f"{each / seconds:.2f}" for each in resident),
         format_size(pipe.plan.memory[0].peak),

@@ -22,9 +22,9 @@ def run(hardware: Hardware, report: Report) -> bool:
     with shortened.streaming(hardware, model, chunks=1, example=example, optimizer="none") as pipe:
         step = partial(score, pipe, batch, card)
         seconds["pipehelper"], logits["pipehelper"] = hardware.seconds(step), step().cpu()
-    streamed = len(pipe.plan.streamed)
+    streamed, layers = len(pipe.plan.streamed), sum(pipe.plan.balance)
     # We hold two streamed layers at a time, and accelerate less than one, so it may keep one more.
-    resident = shortened.layers(hardware) - streamed + 1
+    resident = layers - streamed + 1
     model = offloaded_by_accelerate(shortened.build(hardware, _MODEL, "frozen").cpu(), resident, card)
     step = partial(score, model, batch, card)
     seconds["accelerate"], logits["accelerate"] = hardware.seconds(step), step().cpu()
@@ -36,7 +36,7 @@ def run(hardware: Hardware, report: Report) -> bool:
     ]
     report.add(
         "### Scoring",
-        f"{tokens:,} tokens through {shortened.layers(hardware)} layers of 32B. pipehelper streams "
+        f"{tokens:,} tokens through {layers} layers of 32B. pipehelper streams "
         f"{streamed} of them, and accelerate {streamed - 1}. The relative distance between their logits is "
         f"{error:.1e}.",
         table(("Library", "Tokens a second", "Speed-up"), rows),

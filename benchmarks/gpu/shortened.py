@@ -1,10 +1,11 @@
-"""Eight layers of a large model, so that one card can run them both resident and streamed."""
+"""A few layers of a large model, so that one card can run them both resident and streamed."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+import transformers as hf
 from torch import nn
 
 from benchmarks.gpu.hardware import Hardware
@@ -18,22 +19,23 @@ _LENGTH = 2000
 _TOY = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
-def layers(hardware: Hardware) -> int:
-    return _TOY_LAYERS if hardware.is_toy else _LAYERS
-
-
 def build(hardware: Hardware, name: str, tuning: Tuning) -> nn.Module:
     """The same random weights each time, on the first card."""
+
+    def made(layers: int) -> hf.PreTrainedModel:
+        changes = {"num_hidden_layers": layers, "vocab_size": _vocabulary(hardware, name), "use_cache": False}
+        with hardware.cards[0]:
+            model = untuned(name, **changes, **(_TOY if hardware.is_toy else {}))
+        if tuning == "qlora":
+            quantise(model, _in_4_bits)
+        return model
+
     torch.manual_seed(0)
-    changes = {
-        "num_hidden_layers": layers(hardware),
-        "vocab_size": _vocabulary(hardware, name),
-        "use_cache": False,
-    }
-    with hardware.cards[0]:
-        model = untuned(name, **changes, **(_TOY if hardware.is_toy else {}))
+    model = made(count := _TOY_LAYERS if hardware.is_toy else _LAYERS)
     if tuning == "qlora":
-        quantise(model, _in_4_bits)
+        # Eight such layers are too small to gain from streaming, and twelve at once too large in bf16.
+        model.model.layers.extend(made(count // 2).model.layers)
+        model.config.num_hidden_layers = len(model.model.layers)
     if tuning in ("lora", "qlora"):
         return with_adapters(model, init_lora_weights=False)  # or half of the gradients would be zeros
     return model.requires_grad_(tuning == "full").train(tuning == "full")
@@ -47,7 +49,7 @@ def batch(hardware: Hardware, name: str, tokens: int) -> Batch:
 
 def streaming(hardware: Hardware, model: nn.Module, **options: Any) -> Pipeline:
     """A pipeline that is allowed less and less memory, until it streams most of the layers."""
-    card, count = hardware.cards[0], layers(hardware)
+    card, count = hardware.cards[0], model.config.num_hidden_layers
     whole = make_plan(model, [card], recompute=True, **options).memory[0]
     layer = (whole.peak - whole.activations) // (count + 2)  # the embedding and the head weigh two at most
     limit = whole.peak - count // 4 * layer
@@ -55,7 +57,7 @@ def streaming(hardware: Hardware, model: nn.Module, **options: Any) -> Pipeline:
         len((pipe := Pipeline(model, [card], offload=True, memory=limit, **options)).plan.streamed)
         <= count // 2
     ):
-        limit -= layer * count // _LAYERS
+        limit -= layer // 2
     return pipe
 
 
