@@ -2,8 +2,8 @@
 
     python -m benchmarks.slices [--devices cuda:0,cuda:1] [--length 2048] [--rounds 9]
 
-The model is a random Llama. Both contenders have the same placement, and differ only in `slices`. Each figure
-is the median ratio of alternating runs in wall time, with its quartiles.
+The model is a random Llama. Both contenders have the same placement, and on CPUs the baseline has the threads
+of one worker. Each figure is the median ratio of alternating runs in wall time, with its quartiles.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import torch
 
 from benchmarks.generate import VOCABULARY, llama
 from benchmarks.speed.check import TOLERANCE, error, gradients
+from benchmarks.speed.machine import as_one_worker
 from benchmarks.speed.timing import alternate, ratio, spread
 from pipehelper import Pipeline
 
@@ -61,9 +62,9 @@ def main() -> None:
             name: Pipeline(copy.deepcopy(plain), options.devices, optimizer=optimizer, **settings)
             for name, settings in {"whole": {"chunks": 1}, "sliced": {"slices": options.slices}}.items()
         }
-        seconds = alternate(
-            {name: partial(run, pipe, ids) for name, pipe in pipes.items()}, options.rounds, warmup=2
-        )
+        runs = {name: partial(run, pipe, ids) for name, pipe in pipes.items()}
+        runs["whole"] = as_one_worker(runs["whole"], pipes["whole"].plan.devices)
+        seconds = alternate(runs, options.rounds, warmup=2)
         for pipe in pipes.values():
             found = gradients(pipe.model) if run is train else [("logits", first_token(pipe, ids))]
             if error(found, expected[run is not train]) > TOLERANCE:

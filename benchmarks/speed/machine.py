@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import platform
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 def cores() -> int:
@@ -37,6 +40,12 @@ def intra_op_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def as_one_worker(run: Callable[[], T], devices: Sequence[torch.device]) -> Callable[[], T]:
+    """`run`, with the threads that one CPU worker gets. On all of them, it would be no single device."""
+    threads = max(1, torch.get_num_threads() // max(1, sum(device.type == "cpu" for device in devices)))
+    return intra_op_threads(threads)(run)
 
 
 def level_allocator() -> None:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import torch
 
-from benchmarks.speed.check import TOLERANCE, Named, error
-from benchmarks.speed.machine import describe, intra_op_threads
+from benchmarks.speed.check import TOLERANCE, error
+from benchmarks.speed.machine import as_one_worker, describe
 from benchmarks.speed.timing import alternate, ratio, spread
 from benchmarks.workflows import inference, training
 from benchmarks.workflows.contest import Contest, Setup
@@ -31,23 +31,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(f"{describe(devices)}\n\n| Workflow | device_map, s | Speed-up |\n|---|---|---|", flush=True)
     for name in options.workflow:
         torch.manual_seed(0)
-        contest = _with_threads_of_one_worker(WORKFLOWS[name](setup), devices)
+        contest = WORKFLOWS[name](setup)
+        contest = contest._replace(stock=as_one_worker(contest.stock, devices))
         _require_same_result(name, contest)
         seconds = alternate(
             {"stock": contest.stock, "ours": contest.ours}, options.rounds, warmup=options.warmup
         )
         speed_up = ratio(seconds["stock"], seconds["ours"])
         print(f"| {name} | {spread(seconds['stock']).median:.2f} | {speed_up:.2f} |", flush=True)
-
-
-def _with_threads_of_one_worker(contest: Contest, devices: Sequence[torch.device]) -> Contest:
-    threads = max(1, torch.get_num_threads() // max(1, sum(device.type == "cpu" for device in devices)))
-
-    def stock() -> Named:
-        with intra_op_threads(threads):
-            return contest.stock()
-
-    return contest._replace(stock=stock)
 
 
 def _require_same_result(name: str, contest: Contest) -> None:

@@ -139,7 +139,7 @@ def test_refusals_name_the_cause_and_the_remedy(accelerators, options, message):
 
 def test_too_little_host_memory_is_refused_with_the_numbers(accelerators):
     device, model = accelerators[0], stack(12, 64)
-    with pytest.raises(ValueError, match=r"the host needs 65.\d MiB \(weights 3.* and has 1.0 MiB"):
+    with pytest.raises(ValueError, match=r"the host needs 33.\d MiB \(weights 3.* and has 1.0 MiB"):
         offloaded(model, [device], 0, memory={device: 8 * LAYER, "cpu": "1MiB"}, optimizer="adam")
     with pytest.raises(ValueError, match=r"offload=True, .* given 3\d\d.\d KiB of host memory"):
         make_plan(model, [device], memory={device: 4 * LAYER, "cpu": "1KiB"})
