@@ -2,8 +2,8 @@
 
     python -m benchmarks.slices [--devices cuda:0,cuda:1] [--length 2048] [--rounds 9]
 
-The model is a random Llama. Both contenders have the same placement, and on CPUs the baseline has the threads
-of one worker. Each figure is the median ratio of alternating runs in wall time, with its quartiles.
+The model is a random Llama, in a checked pipeline as `parallelize` builds it. On CPUs the baseline has the
+threads of one worker. Each figure is the median ratio of alternating runs in wall time, with its quartiles.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--devices", type=lambda text: text.split(","), help="by default, Pipeline's choice")
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--slices", type=int, help="by default, Pipeline's choice")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
@@ -59,7 +59,7 @@ def main() -> None:
     print("| | One device at a time, s | Speed-up |\n|---|---|---|")
     for title, run, optimizer in (("Training step", train, None), ("First token", first_token, "none")):
         pipes = {
-            name: Pipeline(copy.deepcopy(plain), options.devices, optimizer=optimizer, **settings)
+            name: Pipeline(copy.deepcopy(plain), options.devices, optimizer=optimizer, check=True, **settings)
             for name, settings in {"whole": {"chunks": 1}, "sliced": {"slices": options.slices}}.items()
         }
         runs = {name: partial(run, pipe, ids) for name, pipe in pipes.items()}
