@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from benchmarks.generate import VOCABULARY, llama
-from benchmarks.speed.check import TOLERANCE, error, gradients
-from benchmarks.speed.machine import as_one_worker
+from benchmarks.speed.check import TOLERANCE, Named, error, gradients
+from benchmarks.speed.machine import as_one_worker, synchronize
 from benchmarks.speed.timing import alternate, ratio, spread
 from pipehelper import Pipeline
 
@@ -27,14 +27,15 @@ def train(pipe: Pipeline, ids: torch.Tensor) -> float:
     return pipe.forward_backward({"input_ids": ids, "labels": ids}).loss.item()
 
 
-def first_token(pipe: Pipeline, ids: torch.Tensor) -> Any:
-    options = {
-        "max_new_tokens": 1,
-        "do_sample": False,
-        "output_logits": True,
-        "return_dict_in_generate": True,
-    }
-    return pipe.generate(ids, attention_mask=torch.ones_like(ids), **options).logits[0].cpu()
+def first_token(pipe: Pipeline, ids: torch.Tensor, **options: Any) -> Any:
+    output = pipe.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, **options)
+    synchronize(pipe.plan.devices)
+    return output
+
+
+def first_logits(pipe: Pipeline, ids: torch.Tensor) -> Named:
+    output = first_token(pipe, ids, output_logits=True, return_dict_in_generate=True)
+    return [("logits", output.logits[0].cpu())]
 
 
 def main() -> None:
@@ -66,7 +67,7 @@ def main() -> None:
         runs["whole"] = as_one_worker(runs["whole"], pipes["whole"].plan.devices)
         seconds = alternate(runs, options.rounds, warmup=2)
         for pipe in pipes.values():
-            found = gradients(pipe.model) if run is train else [("logits", first_token(pipe, ids))]
+            found = gradients(pipe.model) if run is train else first_logits(pipe, ids)
             if error(found, expected[run is not train]) > TOLERANCE:
                 raise SystemExit(f"{title}: the result differs from the plain model's.")
             pipe.close()
