@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from pipehelper import _torch
@@ -34,6 +33,8 @@ def attend(
     if band.is_causal and query.shape[-2] == key.shape[-2]:
         return sdpa(key, value, is_causal=True, enable_gqa=groups > 1)
     if band.is_causal and _has_flash_kernel(query, key, value, dropout):
+        from torch.nn.attention.bias import causal_lower_right  # it imports the compiler, which takes seconds
+
         return sdpa(key, value, causal_lower_right(query.shape[-2], key.shape[-2]), enable_gqa=groups > 1)
     repeats = 1 if query.is_cpu else groups  # CUDA's kernel for masks does not know grouped queries
     makers: list[Make] = [partial(_repeated, each.detach(), repeats) for each in (key, value)]

@@ -89,7 +89,7 @@ def test_a_checkpoint_that_is_quantised_already_streams_and_is_saved_again(accel
     reference.save_pretrained(tmp_path / "first")
     pipe = load(tmp_path / "first", accelerators[:1], offload=True, memory="200KiB", optimizer="none")
     assert {plain.device for weight in streamed(pipe) for plain in plain_tensors(weight)} == {CPU}
-    pipe.model.save_pretrained(tmp_path / "second")
+    pipe.model.save_pretrained(tmp_path / "second", save_original_format=False)  # as any such model needs
     again = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "second", device_map={"": "cpu"})
     assert_same_weights(again, reference)
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from pipehelper import Pipeline
 from pipehelper.schedules import NAMES, build, layout, workload
-from tests.vdev._trace import device_of
+from tests.vdev._entry import device_of
 
 DEVICES, CHUNKS, ROWS, TOKENS, WIDTH = 3, 4, 2, 5, 8
 

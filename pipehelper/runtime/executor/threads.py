@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import sysconfig
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from pipehelper import _torch
 
-IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+IS_FREE_THREADED = "free-threading" in sys.version
 """There, an object whose last reference another thread drops may live until the thread that made it runs."""
 
 _Inbox = SimpleQueue[Callable[[], None] | None]
