@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -22,7 +23,6 @@ from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.executor.cursor import Route
 from pipehelper.runtime.executor.executor import Executor, Job
 from pipehelper.runtime.executor.thread_state import ThreadState
-from pipehelper.runtime.executor.threads import IS_FREE_THREADED
 from pipehelper.runtime.executor.timer import TurnTimer, TurnTiming
 from pipehelper.runtime.jobs import first_jobs, seeds_after, with_last_turns
 from pipehelper.runtime.layers import generators
@@ -242,7 +242,6 @@ class Step:
         if self._streamer is not None:
             self._streamer.close()
         self._config.parameters.clear()
-        self.engine.pool.wake()
 
     @contextmanager
     def closed_on_failure(self) -> Iterator[None]:
@@ -255,8 +254,8 @@ class Step:
                 self.engine.facts.note_device_error()
             self.close()
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
-            if IS_FREE_THREADED:
-                gc.collect()  # which frees at once what would wait for other threads
+            if "free-threading" in sys.version:
+                gc.collect()  # there, an object that one thread drops may wait for the thread that made it
             raise
 
     def _run_alone(self, chunk: Chunk, meter: WorkMeter | None = None) -> None:

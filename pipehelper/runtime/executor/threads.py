@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
 from pipehelper import _torch
-
-IS_FREE_THREADED = "free-threading" in sys.version
-"""There, an object whose last reference another thread drops may live until the thread that made it runs."""
 
 _Inbox = SimpleQueue[Callable[[], None] | None]
 
@@ -35,11 +31,6 @@ class ThreadPool:
             thread.start()
             self._threads.append((thread, inbox))
         self._threads[slot][1].put(task)
-
-    def wake(self) -> None:
-        """Let each thread free what it made and others have dropped. This does not wait for them."""
-        for _, inbox in self._threads if IS_FREE_THREADED else ():
-            inbox.put(lambda: None)
 
     def on_close(self, cancel: Callable[[], None] | None) -> None:
         """Say how to stop the work in hand, should the pool be closed in the middle of it."""
