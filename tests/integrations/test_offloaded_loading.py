@@ -151,6 +151,8 @@ def test_a_model_that_accelerate_has_offloaded_is_taken_over(accelerators, virtu
     assert not any(hasattr(module, "_hf_hook") for module in model.modules())
     assert "cpu" not in getattr(model, "hf_device_map", {}).values()
     assert_same_weights(model, reference)
+    with torch.no_grad():
+        torch.testing.assert_close(pipe(ids).logits, reference(ids).logits)
 
 
 def test_offloading_to_disk_is_refused(accelerators, tmp_path):

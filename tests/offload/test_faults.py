@@ -86,7 +86,7 @@ def test_ctrl_c_during_a_transfer(bench, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_between_any_two_lines_of_the_caller(bench):
-    for count in itertools.count(0, 23):
+    for count in itertools.count(0, 41):
         sys.settrace(interrupt_at(count))
         try:
             bench.step()

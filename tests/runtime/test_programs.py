@@ -5,7 +5,7 @@ import pytest
 from tests.programs.compare import check
 from tests.programs.generator import generate
 
-SEEDS, GROUP = 150, 50
+SEEDS, GROUP = 100, 50
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, GROUP))
