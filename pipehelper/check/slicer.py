@@ -168,9 +168,7 @@ class Slicer:
     def method_for_own_loss(self, parts: Sequence[Tokens]) -> tuple[Method, Hashable]:
         """That for a step on these rows, and the key of its verdict. Raises `CannotSlice`."""
         model = self._engine.model
-        if (
-            decoder := next((x for x in reversed(list(model.modules())) if x in self._decoders), None)
-        ) is None:
+        if (decoder := self._innermost(model)) is None:
             raise CannotSlice(_NO_DECODER)
         if any(map(_torch.has_hooks, model.parameters())):
             raise CannotSlice("A hook waits for the gradient of a parameter, and would run for every slice.")
@@ -261,13 +259,16 @@ class Slicer:
         return self._engine.plan.slices or max(1, count * len(rows) // len(parts))
 
     def _decoder(self, module: nn.Module) -> nn.Module | None:
+        """That of `module`, if slices were asked for or could overlap."""
+        decoder, engine = self._innermost(module), self._engine
+        is_wanted = decoder is not None and (engine.plan.slices or len(engine.spread(module).workers) > 1)
+        return decoder if is_wanted else None
+
+    def _innermost(self, module: nn.Module) -> nn.Module | None:
         """The innermost module in `module` that takes tokens and a cache."""
         if module not in self._decoder_of:
             inside = [each for each in module.modules() if each in self._decoders]
-            is_spread = inside and len(self._engine.spread(module).workers) > 1
-            self._decoder_of[module] = (
-                inside[-1] if is_spread or (inside and self._engine.plan.slices) else None
-            )
+            self._decoder_of[module] = inside[-1] if inside else None
         return self._decoder_of[module]
 
     def _may_run_whole(self, module: nn.Module, rows: Sequence[int], batch: Any) -> bool:

@@ -111,10 +111,8 @@ class Instrumentation(Stored):
         """For one call of `module`, if the model streams."""
         if not self.streams:
             return None
-        inside, record = (
-            set(module.modules()),
-            None if self.scheduler is None else self.scheduler.upload_recorder(),
-        )
+        inside = set(module.modules())
+        record = None if self.scheduler is None else self.scheduler.upload_recorder()
         return Streamer((pair for pair in self.layers() if pair[0] in inside), self.links, parameters, record)
 
     def is_in_place(self) -> bool:

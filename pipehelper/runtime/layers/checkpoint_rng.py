@@ -21,28 +21,23 @@ from pipehelper.runtime.layers.rng import rng_of
 
 
 def intercept_checkpoints() -> None:
-    _torch.intercept_checkpoints(_change)
+    _torch.intercept_checkpoints(_take_over)
 
 
-def _change(function: Callable[..., Any], preserves: bool) -> tuple[Callable[..., Any], bool]:
-    replacement = _take_over(function) if preserves else None
-    return (function, preserves) if replacement is None else (replacement, False)
-
-
-def _take_over(function: Callable[..., Any]) -> Callable[..., Any] | None:
-    """What a checkpoint should run instead, and then leave the generators alone. None keeps its own way."""
+def _take_over(function: Callable[..., Any], preserves: bool) -> tuple[Callable[..., Any], bool]:
+    """What a checkpoint should run, and whether it should still restore the generators itself."""
     context = thread.context
-    if context is None or not context.config.takes_turns:
-        return None
+    if not preserves or context is None or not context.config.takes_turns:
+        return function, preserves
     if (rng := rng_of(context)) is None or not rng.expects_checkpoints:
         # Nothing was held for it. Later steps will know better, so it does not count against them.
         context.note_checkpoint(restores_generators=False)
         context.observations.has_late_checkpoint = True
-        return None
+        return function, preserves
     # Between the layers inside a checkpoint, code may draw on generators that are not held as it begins.
     can_take_over = context.layer is not None or _torch.in_backward() or _is_bare_layer(context, function)
     context.note_checkpoint(restores_generators=not can_take_over)
-    return _WithHeldGenerators(function) if can_take_over else None
+    return (_WithHeldGenerators(function), False) if can_take_over else (function, preserves)
 
 
 class _WithHeldGenerators:
