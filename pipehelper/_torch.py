@@ -413,12 +413,14 @@ def may_replay(checkpoint: object) -> bool:
     return code is None or not _NAMES_OF_A_REPLAY.isdisjoint(code.co_names)
 
 
+def is_foreign(checkpoint: object) -> bool:
+    """Whether one of `checkpoints()` is an autograd function other than PyTorch's own checkpoint."""
+    return getattr(checkpoint, "_forward_cls", None) not in (None, torch.utils.checkpoint.CheckpointFunction)
+
+
 def in_foreign_checkpoint() -> bool:
     """Whether this runs inside an autograd function that is a checkpoint, but not PyTorch's own."""
-    own = (None, torch.utils.checkpoint.CheckpointFunction)
-    return any(
-        getattr(each, "_forward_cls", None) not in own and may_replay(each) for each in checkpoints().open
-    )
+    return any(is_foreign(each) and may_replay(each) for each in checkpoints().open)
 
 
 _NAMES_OF_A_REPLAY = frozenset({"enable_grad", "set_grad_enabled", "fork_rng", "set_rng_state", "backward"})
@@ -597,20 +599,23 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 # Random operators
 
-_ChooseGenerator = Callable[[torch.device], torch.Generator | None]
+Draw = Callable[[torch.Generator | None], Any]
+"""Runs a random operator with this generator, or with the default one."""
+
+_AroundDraw = Callable[[torch.device, Draw], Any]
 _draw_kernels: list[torch.library.Library] = []
 _draw_kernels_lock = threading.Lock()
 
 
-def intercept_draws(choose: _ChooseGenerator) -> None:
-    """From now on, let `choose` supply the generator of every random operator that is given none.
+def intercept_draws(around: _AroundDraw) -> None:
+    """From now on, `around(device, draw)` runs every random operator that is given no generator.
 
     Only the first call has an effect. A dispatch mode could do this for one thread, but it would send every
     other operator through Python as well, and turn `torch.compile` off.
     """
     with _draw_kernels_lock:
         if not _draw_kernels:
-            _draw_kernels.append(_register_draw_kernels(choose))
+            _draw_kernels.append(_register_draw_kernels(around))
 
 
 @cache
@@ -657,20 +662,16 @@ def intercept_functions(around: Callable[[type, Callable[..., Any], Any, Any], A
     base.apply = classmethod(apply)
 
 
-def _register_draw_kernels(choose: _ChooseGenerator) -> torch.library.Library:
+def _register_draw_kernels(around: _AroundDraw) -> torch.library.Library:
     key = torch.DispatchKey.BackendSelect  # every call passes it, and these operators have no kernel there
 
     @uncompiled
     def draw(operator: Any, position: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        run = partial(operator.redispatch, keys.remove(key), *args, **kwargs)
         tensor = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
-        if (
-            len(args) <= position
-            and kwargs.get("generator") is None
-            and not tensor.is_meta
-            and not is_fake(tensor)
-        ):
-            kwargs["generator"] = choose(tensor.device)
-        return operator.redispatch(keys.remove(key), *args, **kwargs)
+        if len(args) > position or kwargs.get("generator") is not None or tensor.is_meta or is_fake(tensor):
+            return run()
+        return around(tensor.device, lambda generator: run(generator=generator))
 
     library = torch.library.Library("aten", "IMPL")
     for schema in torch._C._jit_get_all_schemas():

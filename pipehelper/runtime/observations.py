@@ -20,6 +20,7 @@ class Observations:
         late_draws: The same for segments that were not expected to draw, and were given private generators.
         drew: Whether it used its seed.
         drew_in_backward: Whether its backward pass drew too, other than in a replay.
+        needs_cpu_generator: Whether it used the CPU's generator in a way that a private one cannot serve.
         checkpoints: Whether it entered a checkpoint of the model's own.
         reentrant: Whether one of those may run a backward pass of its own.
         restores_generators: Whether one of those may set the default generators without their locks.
@@ -38,6 +39,7 @@ class Observations:
     late_draws: dict[Hashable, frozenset[torch.device]] = field(default_factory=dict)
     drew: bool = False
     drew_in_backward: bool = False
+    needs_cpu_generator: bool = False
     checkpoints: bool = False
     reentrant: bool = False
     restores_generators: bool = False

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import threading
 import time
 from functools import partial
 
@@ -195,3 +196,80 @@ def test_dropout_in_eval_mode_draws_nothing(devices):
     losses = [pipe.forward_backward(batch, squared_error).loss for _ in range(2)]
     assert_identical(generator_states(devices), before)
     assert_identical(*losses)
+
+
+@pytest.mark.parametrize("replay", [None, "recompute", "checkpoint"])
+def test_cpu_workers_draw_at_the_same_time(replay):
+    """They share one generator, so each would wait for the other if its layer held that."""
+
+    def build(meet):
+        def run(model, x):
+            for layer in model.layers:
+                x = checkpoint(layer, x, use_reentrant=False) if replay == "checkpoint" else layer(x)
+            return x
+
+        torch.manual_seed(0)
+        stages = itertools.count()
+        return Stack(
+            layers_with(lambda: [nn.Dropout(), Apply(partial(meet, next(stages))), nn.Tanh()], 2), run
+        )
+
+    def meet(stage, x):
+        if next(calls[stage], False):
+            met.append(barrier.wait())
+        return x
+
+    barrier, calls, met, batch = threading.Barrier(2, timeout=20), [iter(()), iter(())], [], pairs()
+    pipe = pipeline(build(meet), ["cpu", "cpu"], schedule="gpipe", recompute=replay == "recompute")
+    effects_of_steps(pipe, [batch])
+    calls[:] = iter([False, True]), iter([True])  # the second chunk's first layer, and the first's second
+    found = effects_of_steps(pipe, [batch])
+    assert sorted(met) == [0, 1]
+    assert_close(found, effects_of_steps(pipeline(build(lambda _, x: x), ["cpu"]), [batch]))
+
+
+def past_interception(x):
+    """As native code does, which takes the default generator for itself."""
+    return functional.dropout(x) * torch.rand(x.shape, generator=torch.default_generator)
+
+
+def same_mask_twice(x):
+    with torch.random.fork_rng(devices=[]):
+        first = functional.dropout(x)
+    return first + functional.dropout(x.tanh())
+
+
+@pytest.mark.parametrize("noise", [past_interception, same_mask_twice])
+def test_code_that_needs_the_default_generator_gets_it_in_every_chunk(noise):
+    batches = [pairs()] * 2
+    alone = effects_of_steps(pipeline(shuffled(0, noise), ["cpu"], schedule="sequential"), batches)
+    pipe = pipeline(shuffled(1, noise), ["cpu", "cpu"], recompute=True)
+    assert_close(effects_of_steps(pipe, batches), alone)
+    assert_close(effects_of_steps(pipe, batches[:1]), alone[:1])  # with no probe
+
+
+class Reversible(torch.autograd.Function):
+    """It draws its masks again from the generator's state, and in the opposite order."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.states = []
+        for _ in range(2):
+            ctx.states.append(torch.default_generator.get_state())
+            x = x * torch.rand_like(x) + 1
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        for state in reversed(ctx.states):
+            gradient = gradient * torch.rand(gradient.shape, generator=torch.Generator().set_state(state))
+        return gradient
+
+
+def test_an_autograd_function_may_save_the_default_generators_state():
+    def plain(x):
+        return (x * torch.rand_like(x) + 1) * torch.rand_like(x) + 1
+
+    batches = [pairs()] * 2
+    pipes = [pipeline(shuffled(0, noise), ["cpu", "cpu"]) for noise in (Reversible.apply, plain)]
+    assert_close(*(effects_of_steps(pipe, batches) for pipe in pipes))

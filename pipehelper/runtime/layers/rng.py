@@ -9,13 +9,16 @@ A segment may also draw for the first time in any chunk, and a checkpoint must t
 such a late draw is intercepted and given a private generator, whose state is logged. Interception is turned
 on for the whole process, and for good, by the first run that needs it. It adds some microseconds to each
 random operator, and changes no number outside a step.
+
+All workers share the CPU's generator, so layers that lock it cannot overlap. Where the probe finds that
+intercepted operators are its only users, all draws on the CPU are therefore treated as late ones.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -41,7 +44,7 @@ class RNGPolicy:
 
     Attributes:
         devices: All whose generators they may use, in the order of their locks.
-        draws: What is known so far.
+        draws: The generators that each segment must hold, as far as is known.
         set_generators: The recomputed layers that may seed or rewind the default generators themselves.
         watches_all: Whether every segment takes all generators, to find out which it uses.
         contended: Whether any segment is expected to seed a generator. A backward turn must then hold
@@ -120,34 +123,45 @@ class ChunkRNG(LayerHook):
             self._backward_lock = None
             lock.release()
 
-    def generator_for(self, device: torch.device) -> torch.Generator | None:
-        """The generator for a draw that is about to be made on `device`, or None for the default one."""
-        is_seeded = self._seeded is not None and device in self._seeded.devices
-        if self._seeded is not None and is_seeded:
-            self._seeded.note_draw(device)
+    def draw(self, device: torch.device, draw: _torch.Draw) -> Any:
+        """Run a random operator on `device`, with the generator that it should have."""
         if (context := thread.context) is not None:
             context.notice_checkpoint()  # one inside a layer may show nowhere else
         checkpoints = _torch.checkpoints()
         self._seen.drew_in_backward |= _torch.in_backward() and checkpoints.replayed is None
-        if self._takes_all:
-            return None
+        # An autograd function may save the default generator's state, to draw the same in its backward pass.
+        self._seen.needs_cpu_generator |= device == CPU and (
+            self._seen.drew_in_backward
+            or any(map(_torch.is_foreign, checkpoints.open))
+            or _is_unlogged(checkpoints)
+        )
+        seeded = self._seeded if self._seeded is not None and device in self._seeded.devices else None
+        generator = None if self._takes_all else self._generator(device, checkpoints, seeded is not None)
+        return draw(generator) if seeded is None else seeded.watch(device, partial(draw, generator))
+
+    def _generator(
+        self, device: torch.device, checkpoints: _torch.Checkpoints, is_seeded: bool
+    ) -> torch.Generator | None:
+        """None stands for the default generator."""
         if _torch.in_backward():
             state = self._late_draws.next(checkpoints)
             generator = None if state is None else torch.Generator(device).set_state(state)
         else:
-            generator = None if is_seeded else self._private_generator(device, bool(checkpoints.open))
+            generator = None if is_seeded else self._private_generator(device, checkpoints)
         self._late_draws.record(checkpoints, None if generator is None else generator.get_state())
         return generator
 
-    def _private_generator(self, device: torch.device, is_logged: bool) -> torch.Generator | None:
+    def _private_generator(
+        self, device: torch.device, checkpoints: _torch.Checkpoints
+    ) -> torch.Generator | None:
         """It gives the numbers that the default generator will give, once the segment is known to draw."""
-        seen, context = self._seen, thread.context
+        seen = self._seen
         seen.late_draws[self._name] = seen.late_draws.get(self._name, _NOWHERE) | {device}
         seen.drew = True
         if (seed := torch.initial_seed()) != self._policy.callers_seed and not generators.is_our_seed(seed):
             return None  # the model has seeded the generators itself, and expects those numbers
-        if not is_logged and context is not None and context.in_checkpoint():
-            return None  # this kind of checkpoint can only restore the default generator
+        if _is_unlogged(checkpoints):
+            return None
         if device not in self._private:
             self._private[device] = torch.Generator(device).manual_seed(self._seed)
         return self._private[device]
@@ -175,6 +189,7 @@ class ChunkRNG(LayerHook):
             if (used := seeded.end()) is not None:
                 self._seen.draws[self._name] = self._seen.draws.get(self._name, _NOWHERE) | used
                 self._seen.drew |= bool(used)
+            self._seen.needs_cpu_generator |= CPU in seeded.used_directly
 
     def _needed(self, known: frozenset[torch.device], call: LayerCall | None) -> Sequence[torch.device]:
         # Fused and compiled kernels accept no private generator, and code that sets the default one needs
@@ -203,7 +218,11 @@ class ChunkRNG(LayerHook):
 
 
 class _Seeded:
-    """The default generators of `devices`, locked and seeded until `end`."""
+    """The default generators of `devices`, locked and seeded until `end`.
+
+    Attributes:
+        used_directly: Those of the `watched` that something other than an intercepted operator has changed.
+    """
 
     def __init__(
         self, devices: Sequence[torch.device], seed: int, watched: Sequence[torch.device] = ()
@@ -211,26 +230,40 @@ class _Seeded:
         self.devices, self._lock = devices, GeneratorLock(devices)
         for device in devices:
             generators.set_seed(device, seed)
-        self._watched = {device: generators.get_state(device) for device in watched}
+        self._expected = {device: generators.get_state(device) for device in watched}
         self._drawn: set[torch.device] = set()
+        self.used_directly: set[torch.device] = set()
 
-    def note_draw(self, device: torch.device) -> None:
-        """The generator's state may not show it, as inside `torch.random.fork_rng`."""
+    def watch(self, device: torch.device, draw: Callable[[], Any]) -> Any:
+        """Make an intercepted draw."""
+        if device not in self._expected:
+            return draw()
+        self._compare(device)
         self._drawn.add(device)
+        result = draw()
+        self._expected[device] = generators.get_state(device)
+        return result
 
     def end(self) -> frozenset[torch.device] | None:
         """Those of the watched generators that were used, or None if none was watched."""
-        used = frozenset(
-            device
-            for device, state in self._watched.items()
-            if device in self._drawn or not torch.equal(state, generators.get_state(device))
-        )
+        for device in self._expected:
+            self._compare(device)
         self._lock.release()
-        return used if self._watched else None
+        return frozenset(self._drawn | self.used_directly) if self._expected else None
+
+    def _compare(self, device: torch.device) -> None:
+        if not torch.equal(self._expected[device], generators.get_state(device)):
+            self.used_directly.add(device)
+
+
+def _is_unlogged(checkpoints: _torch.Checkpoints) -> bool:
+    """Whether this may be in a kind of checkpoint that can only restore the default generator."""
+    context = thread.context
+    return not (checkpoints.open or _torch.in_backward()) and context is not None and context.in_checkpoint()
 
 
 def intercept_late_draws() -> None:
-    _torch.intercept_draws(_generator_for)
+    _torch.intercept_draws(_draw)
 
 
 def rng_of(context: ChunkContext | None) -> ChunkRNG | None:
@@ -238,5 +271,5 @@ def rng_of(context: ChunkContext | None) -> ChunkRNG | None:
     return next((hook for hook in hooks if isinstance(hook, ChunkRNG)), None)
 
 
-def _generator_for(device: torch.device) -> torch.Generator | None:
-    return None if (rng := rng_of(thread.context)) is None else rng.generator_for(device)
+def _draw(device: torch.device, draw: _torch.Draw) -> Any:
+    return draw(None) if (rng := rng_of(thread.context)) is None else rng.draw(device, draw)

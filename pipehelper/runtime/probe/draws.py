@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from torch import nn
 
 from pipehelper.placement import Plan
 from pipehelper.placement.devices import CPU
+from pipehelper.runtime.config import Layer
 from pipehelper.runtime.layers.generators import States, generators_of
 from pipehelper.runtime.layers.rng import RNGPolicy
 from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.facts import ModelFacts
+from pipehelper.runtime.probe.reach import set_generators
 
 
 def rng_policy(
@@ -24,9 +28,10 @@ def rng_policy(
     seeds_in_case = replays_alone and (compiled or bool(facts.set_generators) or set(devices) != {CPU})
     all_seen = len(facts.draws) >= 1 + 2 * layers  # the start, and each layer with the code after it
     shares_generators = len(set(devices)) < len({stage.worker for stage in plan.stages})
+    is_private = facts.draws_privately and not compiled
     return RNGPolicy(
         generators_of(devices),
-        facts.draws,
+        {segment: used - {CPU} for segment, used in facts.draws.items()} if is_private else facts.draws,
         facts.set_generators,
         watches_all=is_probe or facts.missed_draws,
         contended=grad and (draws or seeds_in_case),
@@ -36,6 +41,12 @@ def rng_policy(
         intercepts=checkpoints or recomputes or (grad and shares_generators),
         is_idle=all_seen and not (draws or checkpoints or recomputes),
     )
+
+
+def draws_privately(probe: Observations, layers: Iterable[tuple[nn.Module, Layer]]) -> bool:
+    """The code counts too: it may rewind the generator in a backward pass, which the probe does not see."""
+    draws_on_cpu = any(CPU in used for used in probe.draws.values())
+    return draws_on_cpu and not probe.needs_cpu_generator and not set_generators(layers)
 
 
 class MissedDraws(NamedTuple):

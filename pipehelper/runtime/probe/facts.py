@@ -26,6 +26,7 @@ class ModelFacts:
         path: The stages in the order visited. A model that is called twice has each of them twice.
         draws: Which RNG segments draw, and on which devices.
         missed_draws: Whether the last step drew somewhere else, so that the next must watch every segment.
+        draws_privately: Whether the model draws on the CPU, and private generators serve all those draws.
         checkpoints: Whether the model has checkpoints of its own.
         reentrant: Whether some of those may run a backward pass of their own.
         restores_generators: Whether some of those may set the default generators without their locks.
@@ -43,6 +44,7 @@ class ModelFacts:
     path: tuple[int, ...] = (0,)
     draws: Draws = field(default_factory=dict)
     missed_draws: bool = False
+    draws_privately: bool = False
     checkpoints: bool = False
     reentrant: bool = False
     restores_generators: bool = False
@@ -68,6 +70,7 @@ class ModelFacts:
             self,
             path=tuple(longest[: longest_path(stages)]),
             draws=draws,
+            draws_privately=self.draws_privately and not any(seen.needs_cpu_generator for seen in chunks),
             needs_device_mode=needs,
             checkpoints=self.checkpoints or any(seen.checkpoints for seen in chunks),
             reentrant=self.reentrant or any(seen.reentrant for seen in chunks),

@@ -14,6 +14,7 @@ from pipehelper.runtime.executor.cursor import longest_path
 from pipehelper.runtime.layers.replay_state import expert_holders
 from pipehelper.runtime.observations import Observations
 from pipehelper.runtime.probe.cache import FactsCache, Known, Miss
+from pipehelper.runtime.probe.draws import draws_privately
 from pipehelper.runtime.probe.facts import ModelFacts
 from pipehelper.runtime.probe.reach import self_contained, set_generators
 from pipehelper.runtime.probe.recorder import ProbeReport
@@ -95,7 +96,8 @@ class Learner:
             probe=report,
             path=_path_to_plan_for(seen.visits, stages),
             self_contained=self_contained(layers) if self._leaves_the_host() else frozenset(),
-            set_generators=set_generators(layers),
+            draws_privately=draws_privately(seen, layers),
+            set_generators=set_generators((module, layer) for module, layer in layers if layer.recomputed),
             expert_holders=expert_holders(module for module, _ in layers),
             stateful=report.process_wide is not None or bool(study.flipped) or is_known_to_share,
             writes_attributes=bool(seen.changed or self._subject.declared),

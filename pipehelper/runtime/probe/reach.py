@@ -40,13 +40,9 @@ def self_contained(layers: Iterable[tuple[nn.Module, Layer]]) -> frozenset[str]:
 
 
 def set_generators(layers: Iterable[tuple[nn.Module, Layer]]) -> frozenset[str]:
-    """The names of the recomputed layers whose code may seed or rewind the default random generators."""
+    """The names of the layers whose code may seed or rewind the default random generators."""
     cleared: dict[int, Any] = {}
-    return frozenset(
-        layer.name
-        for module, layer in layers
-        if layer.recomputed and _reaches(module, _sets_generators, cleared)
-    )
+    return frozenset(layer.name for module, layer in layers if _reaches(module, _sets_generators, cleared))
 
 
 def names_in(code: CodeType) -> Iterator[str]:
