@@ -18,11 +18,11 @@ from torch.overrides import TorchFunctionMode
 
 from pipehelper import schedules
 from pipehelper.cli.arguments import count_up_to, each, positive
-from pipehelper.cli.link_rate import measure_link
 from pipehelper.integrations._extras import require
 from pipehelper.placement import Plan, make_plan
 from pipehelper.placement.devices import accelerators
 from pipehelper.placement.link import COMPUTE_RATE, LINK_RATE
+from pipehelper.placement.link_rate import measure_link
 from pipehelper.placement.memory import OPTIMIZERS
 from pipehelper.placement.plan import counted
 from pipehelper.placement.quantised import is_quantised, nbytes

@@ -34,6 +34,7 @@ from pipehelper.placement.memory import OPTIMIZERS
 from pipehelper.placement.plan import Plan, counted
 from pipehelper.placement.quantised import is_quantised, nbytes
 from pipehelper.placement.solve.chunks import default_chunks, is_far_off
+from pipehelper.placement.solve.interleaving import interleaved_if_faster
 from pipehelper.placement.solve.offload import Host, Offload, allows_streaming
 from pipehelper.placement.solve.problem import Bounds, PartitionProblem, first_that_fits
 from pipehelper.placement.solve.refusal import refusal
@@ -72,7 +73,8 @@ def make_plan(
     Args:
         model: On any devices, or on the meta device.
         devices: One per worker. By default every accelerator, else two CPU workers.
-        schedule: Its name, which decides how many stages a device has and how many chunks it holds.
+        schedule: Its name, which decides how many stages a device has and how many chunks it holds. "auto"
+            gives each device a second stage where a simulation says that this pays.
         chunks: The most chunks in a step. With an example, by default as usual, or more if memory is short.
         balance: The number of layers in each stage, to cut by hand.
         layers: The list of layers, its name, or several. By default the lists with the bulk of the model.
@@ -143,6 +145,10 @@ def make_plan(
             found = search.solve(request, optimizers)
         else:
             found = first_that_fits(request, optimizers, estimator, may_cut_finer=chunks is None)
+        is_open = fixed is None and traits(schedule).is_tuned and len({w.type for w in workers}) == 1
+        if is_open and not isinstance(found, Ring) and found.fits():
+            targets = workers if other_host is None else [_ACCELERATOR] * len(workers)
+            found = interleaved_if_faster(found, targets, chunks, estimator.measures, other_host is None)
         problem = found.problem if isinstance(found, Ring) else found
         chunks = chunks or (problem.chunks if estimator.measures else None)
         plan = replace(to_plan(found, workers, chunks, estimator.measures, dispatched, given), slices=slices)

@@ -25,7 +25,7 @@ class Traits(NamedTuple):
 
 
 _TRAITS = {
-    "auto": Traits(is_tuned=True),
+    "auto": Traits(is_tuned=True, takes_more_stages=True),
     "sequential": Traits(is_serial=True),
     "gpipe": Traits(),
     "1f1b": Traits(),

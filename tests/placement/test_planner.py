@@ -194,7 +194,7 @@ def test_a_lone_worker_needs_room_for_one_chunk_only():
         ({"chunks": 2.5}, "whole number"),
         ({"balance": [1, 2]}, "adds up to 3, but the model has 4 layers"),
         ({"balance": []}, "adds up to 0, but the model has 4 layers"),
-        ({"balance": [1, 1, 2]}, "3 stages.*runs 2 on 2 devices"),
+        ({"balance": [1, 1, 2], "schedule": "1f1b"}, "3 stages.*runs 2 on 2 devices"),
         ({"balance": [0, 4]}, "leaves a stage empty"),
         ({"balance": [5, -1]}, "entry of balance"),
         ({"balance": 2}, "must list the layers"),

@@ -267,7 +267,8 @@ class PartitionProblem:
     def _makespan(self, cut: Bounds) -> float:
         """Simulate a step. A named order assumes equal stages, so a more even load may still be slower."""
         chunks = self.chunks if self.chunks > 1 else CHUNKS_PER_DEVICE * len(self.limits)
-        order = forward_only if self.optimizer == "none" else partial(build, self.schedule)
+        name = "interleaved" if traits(self.schedule).is_tuned else self.schedule
+        order = forward_only if self.optimizer == "none" else partial(build, name)
         return simulate(order(self.layout, chunks), self._costs_of(cut)).makespan
 
     def _neighbours(self, cut: Bounds) -> Iterator[Bounds]:
@@ -287,17 +288,29 @@ class PartitionProblem:
         that was checked. Otherwise it is that of the order with which the schedule starts.
         """
         checked = self._footprints(self.cut, self._candidates)
-        most, workers = max(self.layout) + 1, range(len(self.limits))
-        if self.slices > 1:  # slices have an order of their own, so the counts are for other batches
-            return replace(self, slicing=None, fixed=self.cut).predict()[0], checked
-        if self.in_flight is not None:
-            return list(self.in_flight), checked
-        if not traits(self.schedule).is_tuned or not self._holds_activations:
-            return [most] * len(workers), checked
-        counts = list(map(self._most_that_fit, workers))
+        if self.slices > 1 or self.in_flight is not None or not self._is_limited:
+            return self.chunks_held, checked
+        counts, most = self.chunks_held, max(self.layout) + 1
         first = auto(tuple(self.layout), self.chunks, Costs.per_device(self.layout), counts[:most])
         expected = self._footprints(self.cut, self._candidates_of(first))
-        return counts, [checked[w] if checked[w].peak > self.limits[w] else expected[w] for w in workers]
+        return counts, [
+            worst if worst.peak > limit else usual
+            for worst, usual, limit in zip(checked, expected, self.limits, strict=True)
+        ]
+
+    @cached_property
+    def chunks_held(self) -> list[int]:
+        """For each worker, how many chunks' activations the automatic schedule may hold."""
+        if self.slices > 1:  # slices have an order of their own, so the counts are for other batches
+            return replace(self, slicing=None, fixed=self.cut).chunks_held
+        if self.in_flight is not None:
+            return list(self.in_flight)
+        most, workers = max(self.layout) + 1, range(len(self.limits))
+        return [self._most_that_fit(worker) if self._is_limited else most for worker in workers]
+
+    @property
+    def _is_limited(self) -> bool:
+        return traits(self.schedule).is_tuned and self._holds_activations
 
     def _most_that_fit(self, worker: int) -> int:
         """The default for `in_flight`: as many chunks as under ZB-H1, or down to as few as under 1F1B."""

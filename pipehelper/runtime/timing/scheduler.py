@@ -51,7 +51,10 @@ class Scheduler:
         if not self._is_tuned:
             return schedules.build(self._plan.schedule, placement, len(batches))
         if kind not in self._tuners or self._tuners[kind].placement != placement:
-            self._tuners[kind] = Tuner(placement, self._plan.in_flight)
+            # The plan has left room by the size of each stage, and a device's two stages may differ in that.
+            is_as_planned = placement == tuple(stage.worker for stage in self._plan.stages)
+            activation = self._plan.costs.activation if is_as_planned else 1.0
+            self._tuners[kind] = Tuner(placement, self._plan.in_flight, activation)
             if len(self._tuners) > _MOST_TUNERS:
                 del self._tuners[next(iter(self._tuners))]
         return self._tuners[kind].schedule(relative_sizes(batches))
