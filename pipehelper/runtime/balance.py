@@ -1,9 +1,12 @@
-"""Judge the cut by the work that a real batch has shown: tell the user of a better one, or move to it."""
+"""Judge the cut by the work and the times of a real batch: tell the user of a better one, or move to it."""
 
 from __future__ import annotations
 
 import gc
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +20,16 @@ from pipehelper.placement.apply.move import homes
 from pipehelper.placement.devices import free_memory
 from pipehelper.placement.memory import nbytes
 from pipehelper.placement.plan import loads_of
+from pipehelper.runtime.executor.timer import TurnTiming, typical_seconds
 from pipehelper.runtime.probe.warn_once import UNEVEN, WarnOnce
+from pipehelper.schedules.schedule import F
 
 _LEAST_GAIN = 0.1  # of the busiest worker's load
 _NEARLY_ALL = 0.85
 _LEAST_WORK = 1e7  # multiplications in a chunk; with fewer, the time goes on launching them
+_WORTH_TIMING = 1e10  # likewise, for the times of an accelerator to say anything about its speed
+_LEAST_CHUNKS = 4  # of which the first ones warm the device up
+_AS_EXPECTED = 0.8  # of the fastest device's speed; cards of one kind differ by less
 
 
 class Review(NamedTuple):
@@ -32,16 +40,49 @@ class Review(NamedTuple):
     unused: tuple[str, ...] = ()
 
 
-def review(model: nn.Module, plan: Plan, work: Work | None) -> Review:
-    """Where `work` is unknown or slight, or an example was measured, the plan's own costs serve."""
-    if work is None or plan.measured or sum(work.forward.values()) < _LEAST_WORK:
+def review(model: nn.Module, plan: Plan, work: Work | None, timings: Sequence[TurnTiming]) -> Review:
+    """Where `work` is unknown or slight, or only confirms an example, the plan's own costs serve."""
+    if work is None or sum(work.forward.values()) < _LEAST_WORK:
         return Review(loads_of(plan))
-    loads, best = recut(model, plan, work)
+    if (speeds := _timed_speeds(plan, work, timings)) is None and plan.measured:
+        return Review(loads_of(plan))
+    loads, best = recut(model, replace(plan, speeds=speeds or plan.speeds), work)
     # Another batch may use the rest, as one with images uses a vision tower, so no cut follows from this one.
     if unused := tuple(name for stage in plan.stages for name in stage.layers if name not in work.forward):
         return Review(loads, unused=unused)
     pays = best is not None and max(loads_of(best)) < (1 - _LEAST_GAIN) * max(loads)
     return Review(loads, best if pays else None)
+
+
+def _timed_speeds(plan: Plan, work: Work, timings: Sequence[TurnTiming]) -> tuple[float, ...] | None:
+    """The workers' speeds, if they are not as planned: a card may be slower, or have work that no count sees.
+
+    CPU workers share their cores with other programs, so their times say nothing that lasts.
+    """
+    if sum(work.forward.values()) < _WORTH_TIMING or any(device.type == "cpu" for device in plan.devices):
+        return None
+    forwards = [timing for timing in timings if timing.turn.kind is F]
+    done, seconds = [0.0] * len(plan.devices), [0.0] * len(plan.devices)
+    for stage in plan.stages:
+        done[stage.worker] += sum(work.forward.get(name, 0) for name in (*stage.layers, *stage.others))
+    for (worker, _), group in groupby(sorted(forwards, key=_place), _place):
+        if len(turns := list(group)) >= _LEAST_CHUNKS:
+            seconds[worker] += typical_seconds(turns)
+    if not (all(done) and all(seconds)):
+        return None
+    speeds = [amount / time for amount, time in zip(done, seconds, strict=True)]
+    surprises = [found / planned for found, planned in zip(speeds, plan.speeds, strict=True)]
+    if min(surprises) > _AS_EXPECTED * max(surprises):
+        return None
+    # A device that only keeps up with its launches shows the host's speed, and not its own.
+    slowest = [timing for timing in forwards if timing.worker == surprises.index(min(surprises))]
+    if sum(t.host_end - t.host_start for t in slowest) > _AS_EXPECTED * sum(t.seconds() for t in slowest):
+        return None
+    return tuple(speed / max(speeds) for speed in speeds)
+
+
+def _place(timing: TurnTiming) -> tuple[int, int]:
+    return timing.worker, timing.turn.stage
 
 
 def report(plan: Plan, found: Review, warnings: WarnOnce) -> None:
@@ -54,7 +95,7 @@ def report(plan: Plan, found: Review, warnings: WarnOnce) -> None:
         where = " when you load the model" if plan.dispatched else ""
         say(
             UNEVEN,
-            f"{fact}, as counted on a real batch, and the others wait for it. Pass "
+            f"{fact}, as measured on a real batch, and the others wait for it. Pass "
             f"balance={list(found.better.balance)}{where}, which gives the busiest worker "
             f"{1 - max(loads_of(found.better)) / most:.0%} less. Its weights fit, but its activations were "
             "not counted.",
@@ -91,6 +132,8 @@ def may_move(model: nn.Module, plan: Plan, better: Plan, result: Any) -> bool:
     A model that trains never moves. The cut decides the order in which some gradients are added up, so a
     resumed run, whose optimizer has state before its first step, could not follow an unbroken one.
     """
+    if plan.measured:  # the better cut knows nothing of the activations that this one has room for
+        return False
     if plan.dispatched or "balance" in plan._given or len({device.type for device in plan.devices}) > 1:
         return False
     if any(is_cache(type(leaf)) for leaf in leaves(result)):

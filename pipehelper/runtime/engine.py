@@ -131,10 +131,10 @@ class Engine:
         workloads, plan = self.facts.workloads, self.plan
         if workloads.is_reviewed or not workloads.has_overlapped:
             return
-        workloads.is_reviewed = True
+        timings, workloads.timings, workloads.is_reviewed = workloads.timings, (), True
         if plan.streamed or len({stage.worker for stage in plan.stages}) == 1:
             return
-        found = balance.review(self.model, plan, workloads.work)
+        found = balance.review(self.model, plan, workloads.work, timings)
         better = found.better if may_recut and self._is_undisturbed() else None
         if not (better and balance.may_move(self.model, plan, better, result) and self._move_to(better)):
             balance.report(plan, found, self.warnings)

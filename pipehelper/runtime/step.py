@@ -125,6 +125,7 @@ class Step:
             shared=engine.installation.homes(only_shared=True),
         )
         is_wanted = engine.scheduler.wants_timings(self._kind, trains=has_loss and fuses and not slices)
+        is_wanted |= is_cut and instrumentation.moves and not engine.facts.workloads.is_reviewed
         self._is_timed = is_wanted or _torch.is_profiling()
         self._timings: list[TurnTiming] = []
         self._streamer = instrumentation.streamer(engine.model, self._config.parameters)
@@ -209,12 +210,12 @@ class Step:
             if not engine.pool.is_stuck:  # a stuck thread might hold a generator for ever
                 missed = watch.finish([chunk.observations for chunk in chunks], backward)
 
+        timings, self._timings = self._timings, []
         if self._is_timed:
-            timings, self._timings = self._timings, []
             engine.scheduler.take_timings(self._kind if self._config.is_cut and not serial else None, timings)
         if forward:
             if self._config.is_cut and not serial:
-                engine.facts.workloads.note_overlap(chunk.observations.visits for chunk in chunks)
+                engine.facts.workloads.note_overlap([chunk.observations.visits for chunk in chunks], timings)
             self._conclude(chunks, missed)
 
     @contextmanager

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -134,6 +135,31 @@ def test_a_layer_with_nearly_all_the_weights_is_named():
         pipe(torch.randn(4, 64))
 
 
+@pytest.mark.parametrize(
+    ("slowdown", "seconds", "expected"), [(3, 10, BEST), (1.1, 10, GUESSED), (3, 1e-9, GUESSED)]
+)
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_slower_card_shows_in_the_first_calls_times(
+    virtual, monkeypatch, x, trains, slowdown, seconds, expected
+):
+    """With kernels of a nanosecond, the times are those of the host."""
+    devices = [torch.device("vdev", index) for index in range(2)]
+    clock = virtual.EventClock(lambda entry: seconds * bool(entry.flops) * slowdown ** (entry.device == 0))
+    monkeypatch.setattr("pipehelper.runtime.balance._WORTH_TIMING", 0)
+    with virtual.trace(clock=clock), torch.set_grad_enabled(trains):
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(8)))
+        pipe = Pipeline(model, devices, chunks=4, check=not trains)
+        assert pipe.plan.balance == GUESSED
+        is_told = trains and expected == BEST
+        with (
+            pytest.warns(UserWarning, match=r"75% of the work.*balance=\[2, 6\]")
+            if is_told
+            else nullcontext()
+        ):
+            pipe(x)
+    assert pipe.plan.balance == (GUESSED if trains else expected)
+
+
 def test_work_that_cannot_be_counted_is_not_judged(x):
     class CustomKernel(nn.Linear):
         def forward(self, x):
@@ -179,6 +205,6 @@ def test_flux_is_told_to_give_its_double_blocks_less_room():
         "encoder_hidden_states": torch.randn(2, 8, 32),
         "pooled_projections": torch.randn(2, 32),
     }
-    pipe = Pipeline(model, ["cpu"] * 2, chunks=2)
+    pipe = Pipeline(model, ["cpu"] * 2, chunks=2, schedule="1f1b")
     with pytest.warns(UserWarning, match=re.escape("balance=[6, 6]")):
         pipe.forward_backward(batch, lambda model, chunk: model(**chunk, **ids).sample.square().mean())

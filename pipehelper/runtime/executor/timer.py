@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -91,3 +91,9 @@ def mark(device: torch.device) -> torch.Event | None:
     event = torch.Event(device, enable_timing=True)
     event.record(torch.accelerator.current_stream(device))
     return event
+
+
+def typical_seconds(timings: Iterable[TurnTiming]) -> float:
+    """The lower quartile, since warming up and waiting for the interpreter only ever add time."""
+    times = sorted(timing.seconds() for timing in timings)
+    return times[len(times) // 4] if times else 0.0

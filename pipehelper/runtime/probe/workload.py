@@ -1,4 +1,4 @@
-"""How much work the layers really get, as one real call shows it. Only shapes count, never times."""
+"""How much work the layers really get, as one real call shows it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pipehelper.batch import tensors
 from pipehelper.placement import TokenCounter, Work, is_far_off
 from pipehelper.placement.discover.layers import bulk, size
 from pipehelper.runtime.context import LayerCall, LayerHook
+from pipehelper.runtime.executor.timer import TurnTiming
 from pipehelper.runtime.layers.device_mode import operands_of
 from pipehelper.runtime.probe.operations import multiplications
 
@@ -90,6 +91,7 @@ class Workloads:
             That is exactly 1 unless the guess was far off, because a resumed run starts from the guess again.
         guess: That for the batch which was cut last, until the call that runs it takes it.
         work: What the latest probe counted, if it could.
+        timings: Those of the turns of the first step that overlapped, until the balance has been judged.
         has_overlapped: Whether the chunks of any step have, so that the balance matters.
         is_reviewed: Whether the balance has been judged by `work`, which is done once.
     """
@@ -98,13 +100,16 @@ class Workloads:
         self.corrections: dict[str, float] = {}
         self.guess: Guess | None = None
         self.work: Work | None = None
+        self.timings: Sequence[TurnTiming] = ()
         self.has_overlapped = self.is_reviewed = False
 
-    def note_overlap(self, visits: Iterable[Sequence[int]]) -> None:
+    def note_overlap(self, visits: Iterable[Sequence[int]], timings: Sequence[TurnTiming]) -> None:
         """Given the stages that each chunk of a step went through. If they differ, the probe misleads."""
         self.has_overlapped = True
-        if not self.is_reviewed and len(set(map(tuple, visits))) > 1:
-            self.work = None
+        if not self.is_reviewed:
+            self.timings = timings
+            if len(set(map(tuple, visits))) > 1:
+                self.work = None
 
     def take_guess(self) -> Guess | None:
         guess, self.guess = self.guess, None

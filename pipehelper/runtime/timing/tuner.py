@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pipehelper import schedules
-from pipehelper.runtime.executor.timer import TurnTiming
+from pipehelper.runtime.executor.timer import TurnTiming, typical_seconds
 from pipehelper.schedules import Costs, Kind, Schedule
+from pipehelper.schedules.costs import Amounts
 from pipehelper.schedules.planner import refit, without_idle_splits
 
 MEASURED_STEPS = 2
@@ -16,11 +18,13 @@ _ALIKE = 0.8  # chunks that are all above this share of the largest are planned 
 
 
 class Tuner:
-    """Orders the work along one path."""
+    """Orders the work along one path. `activation` is what each position keeps, as for `Costs`."""
 
-    def __init__(self, placement: tuple[int, ...], in_flight: Sequence[int]) -> None:
+    def __init__(
+        self, placement: tuple[int, ...], in_flight: Sequence[int], activation: Amounts = 1.0
+    ) -> None:
         self.placement = placement
-        self.costs = Costs.per_device(placement)
+        self.costs = replace(Costs.per_device(placement), activation=activation)
         self._in_flight = list(in_flight[: max(placement) + 1])
         self._steps = 0
         self._timings: list[TurnTiming] = []
@@ -48,20 +52,18 @@ class Tuner:
         self._timings += timings
         self._steps += 1
         if not self.is_measuring:
-            self.costs = _costs(self._timings, len(self.placement))
+            self.costs = replace(_costs(self._timings, len(self.placement)), activation=self.costs.activation)
             self._timings = []
             self._schedules.clear()
 
 
 def _costs(timings: Sequence[TurnTiming], stages: int) -> Costs:
-    samples: defaultdict[tuple[int, Kind], list[float]] = defaultdict(list)
+    samples: defaultdict[tuple[int, Kind], list[TurnTiming]] = defaultdict(list)
     for timing in timings:
-        samples[timing.turn.stage, timing.turn.kind].append(timing.seconds())
+        samples[timing.turn.stage, timing.turn.kind].append(timing)
 
     def typical(stage: int, kind: Kind) -> float:
-        # The lower quartile: warming up and waiting for the interpreter only ever add time.
-        times = sorted(samples[stage, kind])
-        return times[len(times) // 4] if times else 0.0
+        return typical_seconds(samples[stage, kind])
 
     return Costs(
         forward=[typical(stage, Kind.FORWARD) for stage in range(stages)],
