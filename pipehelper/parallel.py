@@ -105,13 +105,15 @@ class _Router(Stored):
         if not self._may_route():
             return plainly()
         with whole.stepping_out():
-            return self.pipeline._call_of_module(module, forward, args, kwargs, self._check, plainly)
+            return self.pipeline._dispatcher.call_of_module(
+                module, forward, args, kwargs, self._check, plainly
+            )
 
     def generate(self, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self._may_route():
             return generate(*args, **kwargs)
         with whole.stepping_out():
-            return self.pipeline._generate(generate, args, kwargs)
+            return self.pipeline._dispatcher.generate(generate, args, kwargs)
 
     @property
     def _open(self) -> Pipeline:

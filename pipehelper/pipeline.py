@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,28 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from pipehelper import _torch
-from pipehelper.batch import Cut, cut, leaves
-from pipehelper.batch.containers import is_cache
-from pipehelper.calls import generation, inference, training
-from pipehelper.calls.chunk_count import chunk_count
-from pipehelper.calls.sliced import NotSliced
-from pipehelper.calls.training import ComputeLoss, PreparedStep, Scaling, StepResult
-from pipehelper.check.calls import CheckedCalls
-from pipehelper.check.formulas import NewFormula
-from pipehelper.check.layouts import MostChunks, has_chunks
-from pipehelper.check.slicer import Slicer
-from pipehelper.check.steps import CheckedSteps, Weight
-from pipehelper.check.trimmer import Trimmer
-from pipehelper.check.verification import Verification, verify
+from pipehelper.calls import training
+from pipehelper.calls.training import ComputeLoss, Scaling, StepResult
+from pipehelper.check.verification import Verification
+from pipehelper.dispatcher import Dispatcher
 from pipehelper.placement import Plan, make_plan, place, remove_dispatch_hooks
 from pipehelper.placement.apply.device_map import update_device_map
-from pipehelper.replicas import RELAY_BYTES, Replicas, Startup, has_no_rows, wrappers
+from pipehelper.replicas import RELAY_BYTES, Replicas, Startup, wrappers
 from pipehelper.runtime.engine import Engine, refuse_takeover_from_inside
 from pipehelper.runtime.instrument.install import open_links
 from pipehelper.runtime.instrument.wrappers import COMPILE_THE_LAYERS
 from pipehelper.runtime.layers.forward import PARALLEL_SLOTS, remove_forwards
 from pipehelper.runtime.memory.links import Links
-from pipehelper.runtime.state.carried import CarriedState
 from pipehelper.runtime.timing.profile import Profile
 
 if TYPE_CHECKING:
@@ -205,7 +194,7 @@ class Pipeline:
         The result is differentiable, and its backward pass overlaps too. It keeps all chunks' activations
         until then, so `forward_backward` is the leaner way to train.
         """
-        return self._call(args, kwargs, self._checks)
+        return self._dispatcher.call(args, kwargs, self._checks)
 
     def forward_backward(
         self,
@@ -236,7 +225,9 @@ class Pipeline:
         """
         normalizer = training.check_step_arguments(compute_loss, weight, normalizer, scaler)
         scaling = Scaling(normalizer, scaler, self._replicas)
-        return self._step(batch, compute_loss or training.default_loss, weight, scaling, self._checks)
+        return self._dispatcher.step(
+            batch, compute_loss or training.default_loss, weight, scaling, self._checks
+        )
 
     def no_sync(self) -> AbstractContextManager[None]:
         """In this block, replicas keep their gradients to themselves. The next step outside shares all."""
@@ -244,7 +235,7 @@ class Pipeline:
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """`model.generate`, with inputs on any device. The tokens come back on the device of the prompt."""
-        return self._generate(getattr(self.model, "generate", None), args, kwargs)
+        return self._dispatcher.generate(getattr(self.model, "generate", None), args, kwargs)
 
     def verify(
         self,
@@ -259,21 +250,7 @@ class Pipeline:
         Gradients, buffers and generators are left as they were. The result is true if the two agree.
         """
         training.check_step_arguments(compute_loss, weight, None, None)
-        engine, loss = self._engine, compute_loss or training.default_loss
-
-        def compare() -> Verification:
-            most = chunk_count(engine, as_if_large=True)
-            if (along := self._along_tokens(batch, loss, weight, Scaling(), self._checks)) is not None:
-                with suppress(NotSliced):
-                    return verify(engine, batch, along, loss)
-            if not self._checks:
-                return verify(engine, batch, PreparedStep(self._cut(batch, most=most), weight), loss)
-            steps = CheckedSteps(CheckedCalls(engine, self._slicer, most))
-            with steps.prepared(batch, loss, weight, Scaling()) as step:
-                return verify(engine, batch, step, loss)
-
-        with torch.enable_grad():
-            return engine.exclusively(compare)
+        return self._dispatcher.verify(batch, compute_loss or training.default_loss, weight, self._checks)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Record the steps inside a `with` block."""
@@ -332,10 +309,7 @@ class Pipeline:
     ) -> None:
         self._replicas, rank = replicas, 0 if replicas is None else replicas.rank
         self._engine = Engine(model, plan, links, timeout, rank, harmless_state, check and replicas is None)
-        self._checks, self._slicer = check, Slicer(self._engine)
-        self._trimmer = Trimmer(self._engine, self._slicer)
-        self._checked_calls = CheckedCalls(self._engine, self._slicer)
-        self._checked_steps = CheckedSteps(self._checked_calls)
+        self._checks, self._dispatcher = check, Dispatcher(self._engine, replicas)
         wrappers.guard(self, model)
         _pipelines[id(self)] = self
 
@@ -343,116 +317,6 @@ class Pipeline:
         engine = self._engine
         settings = {"timeout": engine.timeout, "check": self._checks, "harmless_state": engine.harmless_state}
         return {"plan": engine.plan, **settings}
-
-    def _generate(self, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
-        def generate() -> Any:
-            prefill = (
-                partial(slicer.call, engine, is_prompt=True) if slicer.may_slice((args, kwargs)) else None
-            )
-            return generation.generate(engine, method, args, kwargs, prefill)
-
-        engine, slicer = self._engine, self._slicer
-        return engine.exclusively(generate)
-
-    def _call_of_module(
-        self,
-        module: nn.Module,
-        forward: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-        check: bool,
-        plainly: Callable[[], Any],
-    ) -> Any:
-        """A call of a parallelized model or of a part of it. `plainly` makes it without the pipeline."""
-        calls, batch = self._checked_calls, (args, kwargs)
-        decodes = any(is_cache(type(leaf)) for leaf in leaves(batch))
-        if self._replicas is None and (decodes or not calls.spans_workers(module)):
-            sliced = partial(self._slicer.call, self._engine, module, forward, args, kwargs)
-            output = self._engine.exclusively(sliced) if self._slicer.may_slice(batch) else NotImplemented
-            return plainly() if output is NotImplemented else output
-        if not check or has_chunks(batch):
-            return self._call(args, kwargs, False, forward, module=module)
-        return self._averaged(
-            self._engine.exclusively(lambda: calls.call_of_module(module, forward, args, kwargs))
-        )
-
-    def _call(
-        self,
-        args: Any,
-        kwargs: Any,
-        check: bool,
-        function: Callable[..., Any] | None = None,
-        weight: Weight = None,
-        module: nn.Module | None = None,
-    ) -> Any:
-        """`function` takes the place of the model. It may be the forward of `module`, or else any function.
-
-        `weight` is a hint for the check.
-        """
-        engine, batch = self._engine, (args, kwargs)
-
-        def call() -> Any:
-            if function is None:
-                output = self._slicer.call(engine, engine.model, engine.model, args, kwargs)
-            elif module is not None:
-                output = self._slicer.call(engine, module, function, args, kwargs)
-            else:
-                output = self._slicer.call_around(function, args, kwargs)
-            if output is not NotImplemented:
-                return output
-            if check and not has_chunks(batch):
-                return self._checked_calls.call(args, kwargs, function, weight)
-            try:
-                return inference.call(engine, self._cut(batch, call=True), function)
-            except CarriedState:
-                return inference.call(engine, self._cut(batch, call=True, most=1), function)
-
-        return self._averaged(engine.exclusively(call))
-
-    def _averaged(self, output: Any) -> Any:
-        if self._replicas is not None:
-            self._replicas.average_after_backward(output)
-        return output
-
-    def _step(
-        self, batch: Any, loss: ComputeLoss, weight: Weight, scaling: Scaling, check: bool
-    ) -> StepResult:
-        engine, replicas = self._engine, self._replicas
-
-        def attempt() -> StepResult:
-            if (along := self._along_tokens(batch, loss, weight, scaling, check)) is not None:
-                with suppress(NotSliced):
-                    return along.run(engine, loss, scaling).result
-            if not check:
-                return training.run(engine, self._cut(batch), loss, weight, scaling).result
-            while True:
-                with suppress(NewFormula), self._checked_steps.prepared(batch, loss, weight, scaling) as step:
-                    return step.run(engine, loss, scaling).result
-
-        def step() -> StepResult:
-            with nullcontext() if replicas is None else replicas.together(scaling.normalizer):
-                if replicas is not None and has_no_rows(batch, getattr(self.model, "main_input_name", None)):
-                    return training.sit_out(engine, scaling.scaler, replicas)
-                try:
-                    return attempt()
-                except CarriedState:
-                    return training.run(engine, self._cut(batch, most=1), loss, weight, scaling).result
-
-        return engine.exclusively(step)
-
-    def _along_tokens(
-        self, batch: Any, loss: ComputeLoss, weight: Weight, scaling: Scaling, check: bool
-    ) -> PreparedStep | None:
-        """The step with its rows sliced, or else trimmed, where that is right and pays."""
-        rows = partial(self._cut, batch)
-        step = self._slicer.step(batch, rows, loss, weight, scaling, check)
-        may_trim = check and loss is training.default_loss and weight is scaling.replicas is None
-        return self._trimmer.step(batch, rows) if step is None and may_trim else step
-
-    def _cut(self, batch: Any, call: bool = False, most: MostChunks | None = None) -> Cut:
-        main_input, on_doubt = getattr(self.model, "main_input_name", None), self._engine.warnings.once
-        most = most or chunk_count(self._engine, batch)
-        return cut(batch, most, main_input=main_input, call=call, model=self.model, on_doubt=on_doubt)
 
 
 def find_pipeline(model: nn.Module) -> Pipeline | None:

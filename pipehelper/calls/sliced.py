@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from pipehelper.runtime.step import Slices, Step
 from pipehelper.slices.checkpointing import checkpointing_off
 from pipehelper.slices.joining import SliceJoiner
 from pipehelper.slices.layout import Slice
-from pipehelper.slices.method import Method, Scoring
+from pipehelper.slices.method import Method
 from pipehelper.slices.past import PastFromCache, PastInAttention
 from pipehelper.slices.store import Store
 from pipehelper.slices.tokens import CannotSlice, Tokens
@@ -62,16 +62,11 @@ class SlicedCall:
             outputs = inference.take_outputs(step)
         connected = next((each for each in tensors(outputs) if each.requires_grad), None)
         outputs = inference.send_home(engine, outputs, self.parts[0].main)
-        weights = self.weights(method.targets(self.parts, self.slices))
+        weights = method.weights(method.targets(self.parts, self.slices))
         output = SliceJoiner(self.parts, self.slices, weights, method.kept, method.shifted).join(outputs)
         if method.fills_cache:
             cache = filled(cache, method.config, list(stores.values()), connected)
         return _with_cache(output, cache if method.returns_cache else None)
-
-    def weights(self, targets: list[float]) -> Weights:
-        """Those of the losses of slices that have so many targets."""
-        is_sum = self.method.scoring is Scoring.SUM
-        return Weights([1.0] * len(targets), 1.0) if is_sum else Weights(targets, sum(targets))
 
     def losses(self, engine: Engine, shares: Sequence[float], scaling: Scaling) -> list[Tensor]:
         """Each slice's loss. With gradients on, it adds that of their sum, weighted by `shares`."""
@@ -174,7 +169,7 @@ class SlicedStep(PreparedStep):
 
         owners, targets = [owned[each.part][0] for each in slices], self.method.targets(parts, slices)
         members = {index: [i for i, owner in enumerate(owners) if owner == index] for index in live}
-        within = {index: call.weights([targets[i] for i in own]) for index, own in members.items()}
+        within = {index: self.method.weights([targets[i] for i in own]) for index, own in members.items()}
         factors = [shares[index] * share for index in live for share in within[index].shares]
         losses = self._losses(engine, call, factors, scaling)
         outputs = {i: (within[i].combine([losses[j] for j in members[i]]), None) for i in live}
@@ -215,7 +210,7 @@ def parts_of(tokens: Tokens, rows: Sequence[int] = ()) -> list[Tokens]:
     rows = [1] * tokens.rows if tokens.is_packed else rows
     if len(rows) < 2:
         return [tokens]
-    return [tokens.with_rows(sum(rows[:index]), sum(rows[: index + 1])) for index in range(len(rows))]
+    return [tokens.with_rows(range(*bounds)) for bounds in pairwise(accumulate(rows, initial=0))]
 
 
 def _with_cache(output: Any, cache: Any) -> Any:

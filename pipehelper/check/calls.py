@@ -18,6 +18,7 @@ from pipehelper.check.layouts import Batch, MostChunks
 from pipehelper.check.siblings import watch_siblings
 from pipehelper.check.slicer import Slicer
 from pipehelper.check.subjects import Call
+from pipehelper.check.trimmer import Trimmer
 from pipehelper.check.verdicts import Way
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.instrument.wrappers import Redirect
@@ -29,15 +30,20 @@ _NOT_CUT: Any = object()
 class CheckedCalls:
     """`most` is for `cut`, in place of the pipeline's own number of chunks."""
 
-    def __init__(self, engine: Engine, slicer: Slicer, most: MostChunks | None = None) -> None:
+    def __init__(
+        self, engine: Engine, slicer: Slicer, trimmer: Trimmer, most: MostChunks | None = None
+    ) -> None:
         self.engine, self.checker, self._most = engine, Checker(engine), most
-        self._slicer, self._spread = slicer, _spread_modules(engine)
+        self._slicer, self._trimmer, self._spread = slicer, trimmer, _spread_modules(engine)
 
     def call(
         self, args: Any, kwargs: Any, function: Callable[..., Any] | None, weight: Callable[[Any], Any] | None
     ) -> Any:
         """The model's outputs, or those of a `function` that calls it, on the device of the first input."""
         engine, model = self.engine, self.engine.model
+        output = NotImplemented if function else self._trimmer.call(engine, model, model, args, kwargs)
+        if output is not NotImplemented:
+            return output
         batch = self.batch((args, kwargs), model, is_call=True)
         call = Call(batch, function, weight, function or model, "", module=None if function else model)
         return inference.send_home(engine, self._run(engine, call, {}), batch.whole().chunks[0])
@@ -54,12 +60,10 @@ class CheckedCalls:
         """It adds to `names` those of the modules whose calls it cuts."""
 
         def cut_call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            may_slice = not self.checker.is_checking
-            if (
-                may_slice
-                and (output := self._slicer.call(engine, module, forward, args, kwargs)) is not NotImplemented
-            ):
-                return output
+            if not self.checker.is_checking:
+                for attempt in (self._slicer.call, self._trimmer.call):
+                    if (output := attempt(engine, module, forward, args, kwargs)) is not NotImplemented:
+                        return output
             batch = self.batch((args, kwargs), module, is_call=True)
             if (name := self._spread.get(id(module))) is None:
                 return whole.run(engine, lambda _: forward(*args, **kwargs), None, None)

@@ -91,10 +91,9 @@ class Slicer:
         if count == 1 or _has_markers(batch) or (decoder := self._decoder(module)) is None:
             return NotImplemented
         try:
-            tokens = Tokens.of(_by_name(module, args, kwargs))
+            tokens = Tokens.of(by_name(module, args, kwargs))
             parts = parts_of(tokens, rows)
-            target, name = Target(function, decoder, is_prompt), (id(module), function is module, is_prompt)
-            method, kind = self._method(target, name, parts, tokens.cache)
+            method, kind = self.method_for_call(module, function, parts, tokens.cache, is_prompt)
         except CannotSlice as error:
             if module is decoder or not self._may_run_whole(module, rows, batch):
                 self._report(str(error), len(rows))
@@ -165,8 +164,22 @@ class Slicer:
         """A quick look, before any check."""
         return bool(self._decoders) and self._counts(self._engine.model, batch)[1] > 1
 
+    def method_for_call(
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        parts: Sequence[Tokens],
+        cache: Any = None,
+        is_prompt: bool = False,
+    ) -> tuple[Method, Hashable]:
+        """That for a call on these rows, and the key of its verdict. Raises `CannotSlice`."""
+        if (decoder := self._innermost(module)) is None:
+            raise CannotSlice(_NO_DECODER)
+        name = id(module), function is module, is_prompt
+        return self._method(Target(function, decoder, is_prompt), name, parts, cache)
+
     def method_for_own_loss(self, parts: Sequence[Tokens]) -> tuple[Method, Hashable]:
-        """That for a step on these rows, and the key of its verdict. Raises `CannotSlice`."""
+        """The same for a step."""
         model = self._engine.model
         if (decoder := self._innermost(model)) is None:
             raise CannotSlice(_NO_DECODER)
@@ -329,7 +342,7 @@ def _has_markers(batch: Any) -> bool:
     return any(isinstance(leaf, Marker) for leaf in leaves(batch))
 
 
-def _by_name(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+def by_name(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
     """The arguments of a call that can pass a cache on, all as keywords."""
     _, *parameters = inspect.signature(type(module).forward).parameters.values()
     names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] or ["input_ids"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipehelper.batch.tree import Path
+from pipehelper.loss.weights import Weights
 from pipehelper.slices.layout import Attention, Slice, even_cuts, slices_of
 from pipehelper.slices.tokens import Tokens
 
@@ -78,6 +79,11 @@ class Method:
                 part.document_starts if self.separates_documents else [0],
             )
         ]
+
+    def weights(self, targets: list[float]) -> Weights:
+        """Those of the losses of chunks that have so many targets."""
+        is_sum = self.scoring is Scoring.SUM
+        return Weights([1.0] * len(targets), 1.0) if is_sum else Weights(targets, sum(targets))
 
     def targets(self, parts: Sequence[Tokens], slices: Sequence[Slice]) -> list[float]:
         """The number of labels that each slice scores, or of its tokens where there are no labels."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -114,22 +114,18 @@ class Tokens:
         labels = self.shift_labels if shifted else self.kwargs.get("labels")
         return None if labels is None else labels.cpu() != IGNORED
 
-    def with_rows(self, start: int, stop: int) -> Tokens:
-        def narrowed(name: str, x: Any) -> Any:
-            dim = _token_dim(name) - 1
-            return x.narrow(dim, start, stop - start) if _is_per_token(x) and x.shape[dim] > 1 else x
-
-        return Tokens({name: narrowed(name, x) for name, x in self.kwargs.items()}, None, self.has_offsets)
-
-    def with_only(self, rows: list[int]) -> Tokens:
+    def with_rows(self, rows: Sequence[int]) -> Tokens:
         """These rows, in this order."""
 
         def chosen(name: str, x: Any) -> Any:
             if not _is_per_token(x) or x.shape[dim := _token_dim(name) - 1] == 1:
                 return x
-            return x.index_select(dim, torch.tensor(rows, device=x.device))
+            if isinstance(rows, range):
+                return x.narrow(dim, rows.start, len(rows))
+            # An index tensor would have to be copied to the device, which stalls the host.
+            return torch.stack([x.select(dim, row) for row in rows], dim)
 
-        return Tokens({name: chosen(name, x) for name, x in self.kwargs.items()})
+        return Tokens({name: chosen(name, x) for name, x in self.kwargs.items()}, None, self.has_offsets)
 
     def between(self, start: int, stop: int, first: int, shifts: bool) -> dict[str, Any]:
         """The arguments for these tokens, which attend to those from `first` on."""
@@ -154,7 +150,7 @@ class Tokens:
 
     def _offsets(self) -> list[int]:
         """Where each document begins and ends, with the rows laid end to end."""
-        rows = [self.with_rows(row, row + 1).document_starts for row in range(self.rows)]
+        rows = [self.with_rows(range(row, row + 1)).document_starts for row in range(self.rows)]
         starts = [row * self.length + start for row, own in enumerate(rows) for start in own]
         return [*starts, self.rows * self.length]
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from pipehelper.slices.tokens import IGNORED, Tokens
 
 _MULTIPLE = 8  # of tokens, for tensor cores and for fewer shapes
 
-Head = Callable[[Tensor], Tensor]
+Head = Callable[[Tensor], Tensor | None]
 """Gives a `logits_to_keep` that includes the positions which are true in a mask of rows and tokens."""
 
 
@@ -35,11 +36,21 @@ def in_any_row(scored: Tensor) -> Tensor:
     return scored.any(0).nonzero().flatten()
 
 
-def scored_lengths(scored: Tensor, shortest: int) -> list[int]:
-    """How many of its tokens each row needs. That is 0 if it scores none, and else at least `shortest`."""
-    width = scored.shape[1]
-    ends = (scored * torch.arange(1, width + 1, device="cpu")).amax(1).tolist()
-    return [end and min(width, max(shortest, end + -end % _MULTIPLE)) for end in ends]
+def everywhere(scored: Tensor) -> None:
+    """For a model that takes none."""
+
+
+def used(tokens: Tokens) -> Tensor:
+    """On the host, whether each token is other than padding, has a label, or predicts one."""
+    found = (tokens.scored(shifted) for shifted in (False, True))
+    return reduce(torch.logical_or, (each for each in found if each is not None), tokens.is_real)
+
+
+def needed_lengths(needed: Tensor, shortest: int, multiple: int = _MULTIPLE) -> list[int]:
+    """How long each row must be for its `needed` tokens: 0 if it has none, and else at least `shortest`."""
+    width = needed.shape[1]
+    ends = (needed * torch.arange(1, width + 1, device="cpu")).amax(1).tolist()
+    return [end and min(width, max(shortest, end + -end % multiple)) for end in ends]
 
 
 def group_rows(lengths: Sequence[int], most: int) -> list[list[int]]:
@@ -57,12 +68,11 @@ def group_rows(lengths: Sequence[int], most: int) -> list[list[int]]:
     return within(limits[bisect_left(limits, True, key=lambda limit: len(within(limit)) <= most)])
 
 
-def trimmed(tokens: Tokens, length: int, shifts: bool, head: Head | None) -> dict[str, Any]:
+def trimmed(tokens: Tokens, length: int, shifts: bool, head: Head) -> dict[str, Any]:
     """The arguments for the first `length` tokens of these rows. A `head` needs a loss that `shifts`."""
     kwargs = tokens.between(0, length, 0, shifts)
-    if head is None:
+    if not shifts or (positions := head((targets := kwargs["shift_labels"]).cpu() != IGNORED)) is None:
         return kwargs
-    targets = kwargs["shift_labels"]
-    positions = head(targets.cpu() != IGNORED).to(targets.device)
+    positions = positions.to(targets.device)
     kept = targets.gather(1, positions.expand(len(targets), -1))
     return kwargs | {"logits_to_keep": positions, "shift_labels": kept}

@@ -149,6 +149,17 @@ def test_dpo(compare, accelerators, shape, reference):
         ours.evaluate()
 
 
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_padding_is_trimmed(compare, accelerators, method):
+    embedded, model = [], tiny.llama(num_hidden_layers=2)
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, x: embedded.append(x[0].shape[1]))
+    kind, config = getattr(trl, f"{method}Trainer"), getattr(trl, f"{method}Config")
+    data, settings = table(*(PAIRS if method == "DPO" else ("prompt", "completion"))), {"max_steps": 2}
+    settings |= {**ONE_BATCH, "pad_to_multiple_of": 48}
+    compare(kind, config, model, data, accelerators[:2], settings, lambda: {"peft_config": lora()})
+    assert embedded[0] == 48 and embedded[-1] == 32
+
+
 @pytest.mark.parametrize("shape", [ONE_ROW, ONE_BATCH], ids=["one row", "one batch"])
 def test_a_reward_model(compare, accelerators, shape):
     model = tiny.llama(hf.LlamaForSequenceClassification, num_labels=1)

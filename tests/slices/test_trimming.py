@@ -1,4 +1,4 @@
-"""A checked step with the model's own loss leaves out padding and unscored logits, and is still exact."""
+"""Checked steps and calls leave out padding and unscored logits where nobody could tell."""
 
 import copy
 import itertools
@@ -7,8 +7,9 @@ import random
 import pytest
 import torch
 import transformers as hf
+from torch import nn
 
-from pipehelper import Pipeline
+from pipehelper import Pipeline, parallelize
 from pipehelper.slices.trimming import group_rows
 from tests.integrations import tiny
 from tests.overlap import overlapping
@@ -90,6 +91,42 @@ def test_what_could_tell_the_difference_is_not_trimmed(case):
         batch["labels"][:, 20:] = batch["input_ids"][:, 20:]
     model = builds.get(case, tiny.llama)()
     assert work_of_exact_step(model, ["cpu"] * 2, batch, check=case != "unchecked")[1] == 1
+
+
+class Scores(hf.LlamaForCausalLM):
+    """Returns a loss and each label's log-probability, which `fill` replaces where there is no label."""
+
+    fill = 0.0
+
+    def forward(self, input_ids, attention_mask, labels, shift_labels=None, **kwargs):
+        logits = super().forward(input_ids, attention_mask, **kwargs).logits
+        if shift_labels is None:
+            logits, shift_labels = logits[:, :-1], labels[:, 1:]
+        losses = nn.functional.cross_entropy(logits.mT, shift_labels, reduction="none")
+        is_scored = shift_labels != -100
+        return {"loss": losses.sum() / is_scored.sum(), "scores": torch.where(is_scored, -losses, self.fill)}
+
+
+@pytest.mark.parametrize(("kind", "fill"), [(Scores, 0.0), (Scores, 1e-6), (hf.LlamaForCausalLM, None)])
+def test_a_call_is_trimmed_only_if_its_outputs_are_zero_for_padding(accelerators, kind, fill):
+    model, batch, embedded = tiny.llama(kind, num_hidden_layers=2), padded() | {"use_cache": False}, []
+    model.fill, name = fill, "logits" if fill is None else "scores"
+    reference = copy.deepcopy(model)
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, x: embedded.append(x[0].numel()))
+    parallelize(model, accelerators[:2], chunks=4, timeout=60)
+
+    def run(model):
+        model.zero_grad(), embedded.clear()
+        output = model(**batch)
+        (output["loss"] + output[name].sin().mean()).backward()
+        return output["loss"], output[name]
+
+    expected = run(reference)
+    for _ in range(2):
+        with overlapping(model, backward=True):
+            torch.testing.assert_close(run(model), expected)
+        assert_same_gradients(model, reference)
+    assert (sum(embedded) < 0.8 * batch["input_ids"].numel()) == (fill == 0)
 
 
 def test_groups_are_as_even_as_any_other_cut_of_the_sorted_rows():

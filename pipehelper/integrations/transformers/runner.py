@@ -63,17 +63,17 @@ class Runner:
     ) -> None:
         self.trainer, self.pipeline, self.cuts_methods = trainer, pipeline, cuts_methods
         self.precision = MixedPrecision(pipeline, trainer.accelerator)
-        self._check, self._weight = check, weight
+        self._check, self._weight, self._dispatcher = check, weight, pipeline._dispatcher
 
     def count_chunks(self, inputs: Any) -> int:
         """Into how many the pipeline would cut this batch, by its rows or in slices."""
-        engine, slicer = self.pipeline._engine, self.pipeline._slicer
+        engine, slicer = self.pipeline._engine, self._dispatcher.slicer
         if slicer.may_slice(inputs) and (slices := engine.exclusively(lambda: slicer.pieces_in(inputs))):
             return slices
-        if not self.cuts_methods and self.pipeline._checked_calls.checker.has_uncut_calls:
+        if not self.cuts_methods and self._dispatcher.checked_calls.checker.has_uncut_calls:
             return 1
         try:
-            batch = self.pipeline._checked_calls.batch(inputs, self.pipeline.model, is_call=False)
+            batch = self._dispatcher.checked_calls.batch(inputs, self.pipeline.model, is_call=False)
             return len(next(batch.readings()).pieces.rows)
         except (TypeError, ValueError):
             return 1
@@ -107,14 +107,14 @@ class Runner:
         weight = self._weight and partial(_of_inputs, self._weight)
         with self.precision.around_step():
             scaling = Scaling(scaler=_Factor(factor))
-            return self.pipeline._step(batch, function, weight, scaling, self._check).loss
+            return self._dispatcher.step(batch, function, weight, scaling, self._check).loss
 
     def evaluate_in_chunks(self, request: Request) -> Any:
         function, batch = self._pass(request)
         weight = self._weight and partial(_of_call, self._weight)
         with self.precision.around_step():
             call = partial(function, self.pipeline.model)
-            result = self.pipeline._call((batch,), {}, self._check, call, weight)
+            result = self._dispatcher.call((batch,), {}, self._check, call, weight)
         return self.pipeline._engine.links.move_all(result, self.trainer.args.device)
 
     def _shared(self) -> Shared:
@@ -156,7 +156,7 @@ class Runner:
     ) -> Any:
         options = dict(batch)
         inputs = copy.copy(options.pop("inputs"))  # `compute_loss` pops the labels
-        if self.pipeline._checked_calls.checker.is_checking:
+        if self._dispatcher.checked_calls.checker.is_checking:
             attributes = {**attributes, "log": _discard}
         with self.precision.around_chunk():
             return self.call(Request(method, inputs, options, attributes))
