@@ -8,6 +8,7 @@ import enum
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 from pipehelper import Plan, Profile, StepResult, Verification
@@ -32,6 +33,8 @@ def describe(name, value):
         own = [key for key, x in vars(value).items() if getattr(x, "__module__", None) == value.__name__]
         for member in sorted(getattr(value, "__all__", (key for key in own if not key.startswith("_")))):
             yield from describe(f"{name}.{member}", getattr(value, member))
+    elif typing.get_origin(value):  # an alias of a type
+        yield name
     elif inspect.isclass(value):
         yield from describe_class(name, value)
     else:

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from pipehelper.batch import map_tensors
 from pipehelper.integrations import apex
 from pipehelper.integrations.apex import parallel_state
 from tests.support import WIDTH, Block, assert_same_gradients, gradients, pairs
@@ -293,15 +295,57 @@ def test_every_decoder_stage_gets_the_encoders_output(devices):
     for block in reference[1:]:
         x = block(x, memory)
     x.square().mean().backward()
-    for _ in range(2):
+    scheduled = partial(apex.forward_backward_pipelining_without_interleaving, forward_only=False)
+    for run in (scheduled, step_by_hand, scheduled):
         ours.zero_grad()
-        apex.forward_backward_pipelining_without_interleaving(
-            lambda batch, stage: (stage(*batch), lambda output: (output.square().mean(), None)),
-            batch,
-            model,
-            forward_only=False,
-        )
+        run(lambda batch, stage: (stage(*batch), lambda output: (output.square().mean(), None)), batch, model)
         assert_same_gradients(ours, reference)
+
+
+def step_by_hand(step, batch, model, listed=False, **options):
+    """Each micro-batch goes forward through all stages and then back, as in a script's own schedule."""
+    reports = []
+    for number in range(apex.get_num_microbatches()):
+        piece, passed, records = apex.get_kth_microbatch(batch, number), [None] if listed else None, []
+        for stage in model:
+            output = apex.forward_step(step, piece, stage, passed, reports, torch.float32)
+            records.append((passed, output))
+            passed = map_tensors(lambda tensor: tensor.detach().requires_grad_(), output)
+        gradient = None
+        for passed, output in reversed(records):
+            gradient = apex.backward_step(passed, output, gradient, apex.get_model_type(stage), **options)
+        assert gradient == ([None] if listed else None)
+    return reports
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_single_steps_give_the_unsplit_gradient(devices, listed):
+    model, _ = start(devices[:2], 2, microbatches=2)
+    batch = pairs(4)
+    reference = unsplit(model, batch)
+    for parameter in reference.parameters():
+        parameter.grad *= 4
+    scaler = torch.amp.GradScaler(devices[0].type, init_scale=4)
+    reports = step_by_hand(forward_step, batch, model, listed, grad_scaler=scaler)
+    loss = torch.cat([report["avg"].cpu() for report in reports]).mean()
+    torch.testing.assert_close(loss, functional.mse_loss(reference(batch[0]), batch[1]))
+    assert_same_gradients(blocks(model), reference)
+
+
+def test_a_single_step_of_a_stage_made_by_hand_needs_its_rank():
+    start(["cpu"] * 2)
+    stage, reports = Stage(pre_process=True, post_process=True), []
+
+    def step(batch, stage, everything):
+        return stage(batch[0]), lambda output: (output.sum(), (everything, torch.is_autocast_enabled("cpu")))
+
+    arguments = step, pairs(2), stage, None, reports, torch.bfloat16, False, True
+    with pytest.raises(RuntimeError, match="set_pipeline_model_parallel_rank"):
+        apex.forward_step(*arguments)
+    for rank, shape in enumerate([(2, WIDTH), ()]):
+        parallel_state.set_pipeline_model_parallel_rank(rank)
+        assert apex.forward_step(*arguments).shape == shape
+    assert reports == [(True, True)]
 
 
 def test_stages_can_be_made_by_hand_copied_and_dropped():
@@ -338,6 +382,9 @@ def test_mistakes_are_explained_and_the_next_step_is_right():
         with pytest.raises(error, match=message):
             function(*arguments, forward_only=False)
     with pytest.raises(RuntimeError, match="where its decoder starts"):
+        apex.build_model(Translator, model_type=apex.ModelType.encoder_and_decoder)
+    parallel_state.set_pipeline_model_parallel_split_rank(2)
+    with pytest.raises(ValueError, match="split rank must be below"):
         apex.build_model(Translator, model_type=apex.ModelType.encoder_and_decoder)
     reference = unsplit(model, batch)
     with pytest.warns(UserWarning, match="last 1 rows of the batch are not used"):

@@ -32,7 +32,8 @@ def test_the_final_size_is_reached_where_apex_fell_short_or_divided_by_zero(ramp
     assert (apex.get_num_microbatches(), apex.get_micro_batch_size()) == (final // 2, 2)
 
 
-def test_a_refusal_leaves_the_calculator_as_it_was():
+def test_a_refusal_leaves_the_calculator_as_it_was(monkeypatch):
+    monkeypatch.setattr(apex.state, "calculator", None)
     with pytest.raises(RuntimeError, match="setup_microbatch_calculator"):
         apex.get_num_microbatches()
     apex.setup_microbatch_calculator(0, [4, 2, 60], 16, 4, 1)
@@ -47,6 +48,17 @@ def test_a_refusal_leaves_the_calculator_as_it_was():
     assert (apex.get_current_global_batch_size(), apex.get_num_microbatches()) == (4, 1)
     apex.update_num_microbatches(10, consistency_check=False)
     assert apex.get_current_global_batch_size() == 6
+
+
+def test_the_calculator_outlives_the_pipeline_and_may_then_be_set_up_once_more():
+    parallel_state.initialize_model_parallel(devices=["cpu"])
+    apex.setup_microbatch_calculator(0, None, 6, 2, 1)
+    parallel_state.destroy_model_parallel()
+    assert apex.get_num_microbatches() == 3
+    apex.setup_microbatch_calculator(0, None, 8, 2, 1)
+    assert apex.get_num_microbatches() == 4
+    with pytest.raises(RuntimeError, match="already set up"):
+        apex.setup_microbatch_calculator(0, None, 8, 2, 1)
 
 
 def test_the_kth_microbatch_of_any_batch():
@@ -105,6 +117,71 @@ def test_impossible_sizes_are_refused(sizes, message):
     assert not parallel_state.model_parallel_is_initialized()
 
 
+def ranks_where(question):
+    found = []
+    for rank in range(parallel_state.get_pipeline_model_parallel_world_size()):
+        parallel_state.set_pipeline_model_parallel_rank(rank)
+        found += [rank] * getattr(parallel_state, question)()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("question", "unsplit", "split"),
+    [
+        ("is_pipeline_first_stage", [0], [0]),
+        ("is_pipeline_last_stage", [3], [3]),
+        ("is_pipeline_stage_at_split", [0, 1, 2, 3], [1]),
+        ("is_rank_in_embedding_group", [0, 3], [0, 2, 3]),
+        ("is_rank_in_position_embedding_group", [0], [0, 2]),
+        ("is_rank_in_encoder_relative_position_embedding_group", [0], [0, 1]),
+        ("is_rank_in_decoder_relative_position_embedding_group", [0], [2, 3]),
+    ],
+)
+def test_each_rank_knows_its_part(question, unsplit, split):
+    parallel_state.initialize_model_parallel(1, 4, devices=["cpu"] * 4)
+    assert ranks_where(question) == unsplit
+    parallel_state.set_pipeline_model_parallel_split_rank(2)
+    assert ranks_where(question) == split
+
+
+def test_a_split_at_0_leaves_no_encoder_unless_there_is_one_device():
+    for size, encoder in [(2, []), (1, [0])]:
+        parallel_state.initialize_model_parallel(1, size, None, 0, devices=["cpu"] * size)
+        assert ranks_where("is_pipeline_stage_before_split") == encoder
+        assert ranks_where("is_pipeline_stage_after_split") == list(range(size))
+        parallel_state.destroy_model_parallel()
+
+
+def test_chosen_ranks_hold_until_they_are_cleared():
+    def ends(**options):
+        first, last = parallel_state.is_pipeline_first_stage, parallel_state.is_pipeline_last_stage
+        return first(**options), last(**options)
+
+    assert parallel_state.is_unitialized() and parallel_state.get_rank_info() == (0, 0, 0, 0)
+    parallel_state.initialize_model_parallel(1, 2, devices=["cpu"] * 2)
+    assert not parallel_state.is_unitialized() and parallel_state.get_rank_info() == (0, 0, 0, None)
+    parallel_state.set_virtual_pipeline_model_parallel_world_size(3)
+    for virtual, expected in enumerate([(True, False), (False, False), (False, True)]):
+        parallel_state.set_virtual_pipeline_model_parallel_rank(virtual)
+        assert (ends(), ends(ignore_virtual=True)) == (expected, (True, True))
+    parallel_state.set_pipeline_model_parallel_rank(1)
+    assert parallel_state.get_rank_info() == (0, 0, 1, 2)
+    with pytest.raises(ValueError, match="from 0 to 1, not 2"):
+        parallel_state.set_pipeline_model_parallel_rank(2)
+    parallel_state.set_pipeline_model_parallel_rank(None)
+    assert ends(ignore_virtual=True) == (True, True)
+    parallel_state.destroy_model_parallel()
+    assert ends() == (True, True)
+
+
+def test_without_torch_distributed_there_are_no_groups():
+    parallel_state.initialize_model_parallel(1, 2, devices=["cpu"] * 2)
+    assert parallel_state.get_tensor_model_parallel_world_size() == 1
+    assert parallel_state.get_tensor_model_parallel_group() is None
+    assert parallel_state.get_tensor_model_parallel_src_rank() == 0
+    assert parallel_state.get_data_parallel_src_rank() == 0
+
+
 def test_each_local_process_takes_accelerators_of_its_own(virtual, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "1")
     with pytest.raises(ValueError, match="one process for each pipeline"):
@@ -147,11 +224,20 @@ def main(rank):
         loss = torch.cat([report["avg"] for report in reports]).mean()
         torch.testing.assert_close(loss, functional.mse_loss(reference(batch[0]), batch[1]))
     assert_same_gradients(blocks(model), reference)
+    with pytest.raises(RuntimeError, match="do not average the replicas' gradients"):
+        apex.forward_step(forward_step, mine, model[0], None, [])
+
+    own, value = parallel_state.get_model_parallel_group(), torch.tensor(rank + 1)
+    assert own is parallel_state.get_pipeline_model_parallel_group()
+    distributed.all_reduce(value, group=own)
+    distributed.broadcast(value, parallel_state.get_pipeline_model_parallel_last_rank(), own)
+    assert (value, parallel_state.get_data_parallel_src_rank()) == (rank + 1, 0)
 
     parallel_state.destroy_model_parallel()
     alone, _ = distributed.new_subgroups(1)
     parallel_state.initialize_model_parallel(devices=["cpu"], data_parallel_group=alone)
     assert apex.average_losses_across_data_parallel_group(losses)[1] == rank
+    assert parallel_state.get_data_parallel_src_rank() == rank
     distributed.barrier()
     distributed.destroy_process_group()
 

@@ -31,19 +31,24 @@ from pipehelper.integrations.apex.models import (
     listify_model,
 )
 from pipehelper.integrations.apex.parallel_state import ModelType, average_losses_across_data_parallel_group
+from pipehelper.integrations.apex.steps import Batch, FwdStepFunc, backward_step, forward_step
 
 __all__ = [
+    "Batch",
     "ConstantNumMicroBatches",
+    "FwdStepFunc",
     "ModelType",
     "RampupBatchsizeNumMicroBatches",
     "_forward_backward_pipelining_with_interleaving",
     "_get_params_for_weight_decay_optimization",
     "_reconfigure_microbatch_calculator",
     "average_losses_across_data_parallel_group",
+    "backward_step",
     "build_model",
     "build_num_microbatches_calculator",
     "forward_backward_no_pipelining",
     "forward_backward_pipelining_without_interleaving",
+    "forward_step",
     "get_current_global_batch_size",
     "get_forward_backward_func",
     "get_kth_microbatch",

@@ -85,8 +85,11 @@ def setup_microbatch_calculator(
     micro_batch_size: int,
     data_parallel_size: int,
 ) -> None:
-    """Install the process-wide calculator, once. The arguments are `build_num_microbatches_calculator`'s."""
-    if state.calculator is not None:
+    """Install the process-wide calculator, once, or once more after `destroy_model_parallel`.
+
+    The arguments are those of `build_num_microbatches_calculator`.
+    """
+    if state.calculator is not None and not state.calculator_is_left_over:
         raise RuntimeError(
             "The calculator is already set up. Replace it with _reconfigure_microbatch_calculator."
         )
@@ -108,7 +111,7 @@ def _reconfigure_microbatch_calculator(
     )
     if state.layout is not None and state.data_parallel_group() is not None:  # else the first step checks
         _check_replicas(calculator)
-    state.calculator = calculator
+    state.calculator, state.calculator_is_left_over = calculator, False
 
 
 def get_num_microbatches() -> int:

@@ -105,7 +105,7 @@ class KeptPipeline:
 
 
 def _build(modules: Sequence[nn.Module], layout: state.Layout, group: Any, has_decoder: bool) -> Pipeline:
-    ranks, split = len(layout.devices), layout.split_rank if has_decoder else None
+    ranks, split = len(layout.devices), layout.decoder_start if has_decoder else None
     stages = []
     for index, module in enumerate(modules):
         if not callable(getattr(module, "set_input_tensor", None)):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pipehelper._numbers import whole_number
 from pipehelper.batch import Chunks
@@ -16,8 +16,7 @@ from pipehelper.integrations.apex import state
 from pipehelper.integrations.apex.calculators import check_replicas
 from pipehelper.integrations.apex.microbatches import microbatches_of_step
 from pipehelper.integrations.apex.models import Stages, listify_model, pipeline_of
-
-ForwardStep = Callable[..., tuple[Any, Callable[[Any], tuple[Tensor, Any]]]]
+from pipehelper.integrations.apex.steps import FwdStepFunc, autocast, pair
 
 
 def get_forward_backward_func(
@@ -32,7 +31,7 @@ def get_forward_backward_func(
 
 
 def forward_backward_no_pipelining(
-    forward_step_func: ForwardStep, batch: Any, model: Stages, *, forward_only: bool, **kwargs: Any
+    forward_step_func: FwdStepFunc, batch: Any, model: Stages, *, forward_only: bool, **kwargs: Any
 ) -> list[Any]:
     """Run each micro-batch forward and backward in turn, through a model of one stage.
 
@@ -48,7 +47,7 @@ def forward_backward_no_pipelining(
 
 
 def forward_backward_pipelining_without_interleaving(
-    forward_step_func: ForwardStep, batch: Any, model: Stages, *, forward_only: bool, **kwargs: Any
+    forward_step_func: FwdStepFunc, batch: Any, model: Stages, *, forward_only: bool, **kwargs: Any
 ) -> list[Any]:
     """Run a batch under 1F1B, and add the gradient of the mean of its micro-batches' losses to `.grad`.
 
@@ -78,7 +77,7 @@ def forward_backward_pipelining_without_interleaving(
 
 
 def _forward_backward_pipelining_with_interleaving(
-    forward_step_func: ForwardStep, batch: Any, model: list[nn.Module], *, forward_only: bool, **kwargs: Any
+    forward_step_func: FwdStepFunc, batch: Any, model: list[nn.Module], *, forward_only: bool, **kwargs: Any
 ) -> list[Any]:
     """Run a batch under interleaved 1F1B, with several stages on each device.
 
@@ -95,7 +94,7 @@ def _forward_backward_pipelining_with_interleaving(
 
 
 def _step(
-    forward_step_func: ForwardStep,
+    forward_step_func: FwdStepFunc,
     batch: Any,
     stages: list[nn.Module],
     forward_only: bool,
@@ -113,17 +112,16 @@ def _step(
     chunks = Chunks({"number": number, "batch": piece} for number, piece in enumerate(pieces))
     reports: list[Any] = [None] * len(pieces)
     partial = num_micro_batches_with_partial_activation_checkpoints
-    step = Unread(
-        forward_step_func
-    )  # Megatron's reads its script's arguments and timers, which keep changing
+    # Megatron's reads its script's arguments and timers, which keep changing.
+    step = Unread(forward_step_func)
 
     def visit(place: state.Place, stage: nn.Module, number: int, piece: Any) -> Any:
         flag = () if partial is None else (_checkpoints_all(place, number, len(pieces), partial),)
         result = step.function(piece, stage, *flag)
-        output, loss_func = _pair(result, "forward_step_func", "(output, loss_func)")
+        output, loss_func = pair(result, "forward_step_func", "(output, loss_func)")
         if not place.is_last:
             return output
-        loss, reports[number] = _pair(loss_func(output), "loss_func", "(loss, report)")
+        loss, reports[number] = pair(loss_func(output), "loss_func", "(loss, report)")
         return None if forward_only else loss
 
     pipe = pipeline_of(stages)
@@ -131,8 +129,7 @@ def _step(
     vars(pipe.model).update(
         training=any(stage.training for stage in stages), kind=(_code_of(forward_step_func), partial)
     )
-    casts = dtype in (torch.float16, torch.bfloat16) and not disable_autocast
-    with torch.autocast(pipe.plan.devices[0].type, dtype if casts else None, enabled=casts):
+    with autocast(pipe.plan.devices[0], dtype, disable_autocast):
         if forward_only:
             with torch.no_grad():
                 pipe(visit, chunks)
@@ -160,9 +157,3 @@ def _code_of(function: Any) -> object:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__code__", type(function))
-
-
-def _pair(result: Any, function: str, form: str) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"{function} must return {form}, but returned a {type(result).__name__}.")
-    return result[0], result[1]

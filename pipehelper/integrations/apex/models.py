@@ -16,6 +16,8 @@ from pipehelper.pipeline import Pipeline
 
 Stages = nn.Module | list[nn.Module]
 
+_BUILT_AS = "_pipehelper_built_as"
+
 
 def build_model(
     model_provider_func: Callable[..., nn.Module],
@@ -52,13 +54,14 @@ def build_model(
     stages = []
     for index in range(count):
         place = state.Place(index, count, ranks)
-        flags = _flags(place, layout.split_rank, has_decoder)
+        flags = _flags(place, layout.decoder_start, has_decoder)
         with state.as_stage(place, layout.devices[place.rank]):
             stage = model_provider_func(*args, **{**kwargs, **flags})
         if not isinstance(stage, nn.Module):
             raise TypeError(f"model_provider_func must return one nn.Module, not {type(stage).__name__}.")
         if has_decoder:
             vars(stage)["model_type"] = model_type
+        vars(stage)[_BUILT_AS] = (*place, wrap_with_ddp)  # plain values, so that a pickle names no class
         stages.append(stage)
     KeptPipeline.of(stages[0], replicated=wrap_with_ddp)
     # Build the pipeline now, so that an optimizer finds the weights placed, and equal on all replicas.
@@ -86,14 +89,23 @@ def _check_split(layout: state.Layout, stages: int) -> None:
             "An encoder-decoder model needs to know where its decoder starts. Give initialize_model_parallel "
             "a pipeline_model_parallel_split_rank_."
         )
+    if (split := layout.decoder_start) is not None and split >= stages:
+        raise ValueError(f"The split rank must be below the pipeline's size ({stages}), not {split}.")
 
 
 def pipeline_of(stages: Sequence[nn.Module]) -> Pipeline:
     """Stages built by hand are replicas if they come wrapped in DDP, whose work the pipeline takes over."""
-    modules = list(map(_unwrapped, stages))
+    modules = list(map(unwrapped, stages))
     if has_decoder := get_model_type(modules[0]) is ModelType.encoder_and_decoder:
         _check_split(state.get_layout(), len(modules))
     return KeptPipeline.of(modules[0], replicated=modules[0] is not stages[0])(modules, has_decoder)
+
+
+def built_as(stage: nn.Module) -> tuple[state.Place | None, bool]:
+    """Where `build_model` put a stage, if it made it, and whether the stage was to have replicas."""
+    if (record := vars(unwrapped(stage)).get(_BUILT_AS)) is None:
+        return None, False
+    return state.Place(*record[:-1]), record[-1]
 
 
 def listify_model(model: Stages) -> list[nn.Module]:
@@ -103,10 +115,10 @@ def listify_model(model: Stages) -> list[nn.Module]:
 
 def get_model_type(model: nn.Module) -> ModelType:
     """The stage's `model_type`, read through DDP. By default `ModelType.encoder_or_decoder`."""
-    return getattr(_unwrapped(model), "model_type", ModelType.encoder_or_decoder)
+    return getattr(unwrapped(model), "model_type", ModelType.encoder_or_decoder)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     while isinstance(model, DistributedDataParallel):
         model = model.module
     return model

@@ -1,7 +1,8 @@
 """The pipeline's size and devices, and the data-parallel group, under the names of apex's `parallel_state`.
 
 In a model provider, a `forward_step_func` or a loss function, the ranks are those of the stage in question.
-Elsewhere the process stands for all its stages: it has rank 0, and is both the first and the last.
+Elsewhere the process stands for all its stages: it has rank 0, and is both the first and the last, unless
+`set_pipeline_model_parallel_rank` or `set_virtual_pipeline_model_parallel_rank` has chosen one.
 """
 
 from __future__ import annotations
@@ -11,10 +12,47 @@ import os
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from pipehelper._numbers import whole_number
 from pipehelper.integrations.apex import state
+from pipehelper.integrations.apex.groups import (
+    average_losses_across_data_parallel_group,
+    get_data_parallel_group,
+    get_data_parallel_rank,
+    get_data_parallel_src_rank,
+    get_data_parallel_world_size,
+    get_model_parallel_group,
+    get_pipeline_model_parallel_first_rank,
+    get_pipeline_model_parallel_group,
+    get_pipeline_model_parallel_last_rank,
+    get_pipeline_model_parallel_next_rank,
+    get_pipeline_model_parallel_prev_rank,
+    get_tensor_model_parallel_group,
+    get_tensor_model_parallel_src_rank,
+)
+from pipehelper.integrations.apex.ranks import (
+    get_pipeline_model_parallel_rank,
+    get_pipeline_model_parallel_split_rank,
+    get_pipeline_model_parallel_world_size,
+    get_tensor_model_parallel_rank,
+    get_tensor_model_parallel_world_size,
+    get_virtual_pipeline_model_parallel_rank,
+    get_virtual_pipeline_model_parallel_world_size,
+    is_pipeline_first_stage,
+    is_pipeline_last_stage,
+    is_pipeline_stage_after_split,
+    is_pipeline_stage_at_split,
+    is_pipeline_stage_before_split,
+    is_rank_in_decoder_relative_position_embedding_group,
+    is_rank_in_embedding_group,
+    is_rank_in_encoder_relative_position_embedding_group,
+    is_rank_in_position_embedding_group,
+    set_pipeline_model_parallel_rank,
+    set_pipeline_model_parallel_split_rank,
+    set_virtual_pipeline_model_parallel_rank,
+    set_virtual_pipeline_model_parallel_world_size,
+)
 from pipehelper.placement.devices import resolve_devices
 
 __all__ = [
@@ -23,18 +61,40 @@ __all__ = [
     "destroy_model_parallel",
     "get_data_parallel_group",
     "get_data_parallel_rank",
+    "get_data_parallel_src_rank",
     "get_data_parallel_world_size",
+    "get_model_parallel_group",
+    "get_pipeline_model_parallel_first_rank",
+    "get_pipeline_model_parallel_group",
+    "get_pipeline_model_parallel_last_rank",
+    "get_pipeline_model_parallel_next_rank",
+    "get_pipeline_model_parallel_prev_rank",
     "get_pipeline_model_parallel_rank",
     "get_pipeline_model_parallel_split_rank",
     "get_pipeline_model_parallel_world_size",
+    "get_rank_info",
+    "get_tensor_model_parallel_group",
+    "get_tensor_model_parallel_rank",
+    "get_tensor_model_parallel_src_rank",
+    "get_tensor_model_parallel_world_size",
     "get_virtual_pipeline_model_parallel_rank",
     "get_virtual_pipeline_model_parallel_world_size",
     "initialize_model_parallel",
     "is_pipeline_first_stage",
     "is_pipeline_last_stage",
     "is_pipeline_stage_after_split",
+    "is_pipeline_stage_at_split",
     "is_pipeline_stage_before_split",
+    "is_rank_in_decoder_relative_position_embedding_group",
+    "is_rank_in_embedding_group",
+    "is_rank_in_encoder_relative_position_embedding_group",
+    "is_rank_in_position_embedding_group",
+    "is_unitialized",
     "model_parallel_is_initialized",
+    "set_pipeline_model_parallel_rank",
+    "set_pipeline_model_parallel_split_rank",
+    "set_virtual_pipeline_model_parallel_rank",
+    "set_virtual_pipeline_model_parallel_world_size",
 ]
 
 
@@ -82,7 +142,7 @@ def initialize_model_parallel(
     virtual, split = virtual_pipeline_model_parallel_size_, pipeline_model_parallel_split_rank_
     if virtual is not None:
         whole_number("virtual_pipeline_model_parallel_size_", virtual, least=1)
-    if split is not None and whole_number("pipeline_model_parallel_split_rank_", split, least=1) >= size:
+    if split is not None and whole_number("pipeline_model_parallel_split_rank_", split, least=0) >= size:
         raise ValueError(f"The split rank must be below the pipeline's size ({size}), not {split}.")
     if data_parallel_group is not None and not isinstance(data_parallel_group, distributed.ProcessGroup):
         raise TypeError(
@@ -114,94 +174,24 @@ def model_parallel_is_initialized() -> bool:
     return state.layout is not None
 
 
+def is_unitialized() -> bool:  # as apex spells it
+    """The opposite of `model_parallel_is_initialized`."""
+    return state.layout is None
+
+
 def destroy_model_parallel() -> None:
-    """Forget the pipeline's size, the group and the process-wide calculator."""
-    state.layout = state.calculator = None
+    """Forget the pipeline's sizes, ranks and group. The process-wide calculator stays, as it does in apex."""
+    state.layout = state.chosen_rank = state.chosen_virtual_rank = None
+    state.calculator_is_left_over = True
 
 
-def get_pipeline_model_parallel_world_size() -> int:
-    """The number of devices in the pipeline."""
-    return len(state.get_layout().devices)
-
-
-def get_pipeline_model_parallel_rank() -> int:
-    """The present stage's place among those devices."""
-    return 0 if (place := state.place.get()) is None else place.rank
-
-
-def get_virtual_pipeline_model_parallel_world_size() -> int | None:
-    """The number of stages on each device, if it was given."""
-    if (place := state.place.get()) is not None and place.stages > place.ranks:
-        return place.stages // place.ranks
-    return state.get_layout().virtual_size
-
-
-def get_virtual_pipeline_model_parallel_rank() -> int | None:
-    """The present stage's place among those of its device, if there are virtual stages."""
-    if get_virtual_pipeline_model_parallel_world_size() is None:
-        return None
-    return 0 if (place := state.place.get()) is None else place.virtual_rank
-
-
-def get_pipeline_model_parallel_split_rank() -> int | None:
-    """The rank at which the decoder starts, if it was given."""
-    return state.get_layout().split_rank
-
-
-def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
-    """Whether this is the first stage, or with `ignore_virtual`, any stage of the first device."""
-    return (place := state.place.get()) is None or (place.rank if ignore_virtual else place.stage) == 0
-
-
-def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
-    """Whether this is the last stage, or with `ignore_virtual`, any stage of the last device."""
-    place = state.place.get()
-    return place is None or (place.rank == place.ranks - 1 if ignore_virtual else place.is_last)
-
-
-def is_pipeline_stage_before_split(rank: int | None = None) -> bool:
-    """Whether a rank, by default the present one, runs the encoder."""
-    split = get_pipeline_model_parallel_split_rank()
-    return split is None or (get_pipeline_model_parallel_rank() if rank is None else rank) < split
-
-
-def is_pipeline_stage_after_split(rank: int | None = None) -> bool:
-    """Whether a rank, by default the present one, runs the decoder."""
-    return get_pipeline_model_parallel_split_rank() is None or not is_pipeline_stage_before_split(rank)
-
-
-def get_data_parallel_group() -> distributed.ProcessGroup | None:
-    """The processes that train replicas, or None without `torch.distributed`."""
-    return state.data_parallel_group()
-
-
-def get_data_parallel_world_size() -> int:
-    """The number of replicas."""
-    return 1 if (group := get_data_parallel_group()) is None else group.size()
-
-
-def get_data_parallel_rank() -> int:
-    """This process's number among the replicas."""
-    return 0 if (group := get_data_parallel_group()) is None else group.rank()
-
-
-def average_losses_across_data_parallel_group(losses: Iterable[Tensor]) -> Tensor:
-    """Average each loss over the replicas, all of which must call this.
-
-    Args:
-        losses: One-element tensors.
-
-    Returns:
-        A detached vector with one entry for each loss, on the device of the first.
-    """
-    given = list(losses)
-    if not given or not all(isinstance(loss, Tensor) and loss.numel() == 1 for loss in given):
-        found = [list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__ for loss in given]
-        raise ValueError(f"losses must be a list of one or more one-element tensors, but it holds {found}.")
-    stacked = torch.stack([loss.detach().reshape(()).to(given[0].device) for loss in given])
-    if (replicas := get_data_parallel_world_size()) == 1:
-        return stacked
-    # In half precision the sum may overflow where the mean does not.
-    total = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
-    distributed.all_reduce(total, group=get_data_parallel_group())
-    return (total / replicas).to(stacked.dtype if stacked.is_floating_point() else total.dtype)
+def get_rank_info() -> tuple[int, int, int, int | None]:
+    """The data-parallel, tensor-parallel, pipeline and virtual ranks, for a log. Zeros before the set-up."""
+    if state.layout is None:
+        return 0, 0, 0, 0
+    return (
+        get_data_parallel_rank(),
+        get_tensor_model_parallel_rank(),
+        get_pipeline_model_parallel_rank(),
+        get_virtual_pipeline_model_parallel_rank(),
+    )

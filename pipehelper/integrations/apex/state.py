@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -20,6 +21,11 @@ class Layout:
     virtual_size: int | None
     split_rank: int | None
     group: distributed.ProcessGroup | None
+
+    @property
+    def decoder_start(self) -> int | None:
+        """The split rank, where there is a split: a lone device runs both the encoder and the decoder."""
+        return self.split_rank if len(self.devices) > 1 else None
 
 
 class Place(NamedTuple):
@@ -44,7 +50,13 @@ class Place(NamedTuple):
 
 layout: Layout | None = None
 calculator: BatchSize | None = None
+calculator_is_left_over = False  # from before destroy_model_parallel, so that a new set-up may replace it
+chosen_rank: int | None = None  # for code outside the stages, where None stands for all ranks
+chosen_virtual_rank: int | None = None
 place: ContextVar[Place | None] = ContextVar("place", default=None)  # each chunk has a context of its own
+
+_own_groups: dict[distributed.ProcessGroup, distributed.ProcessGroup] = {}  # by the world that it is part of
+_own_group_lock = threading.Lock()  # stages ask for the group from several threads
 
 
 def get_layout() -> Layout:
@@ -55,11 +67,30 @@ def get_layout() -> Layout:
     return layout
 
 
+def present_rank() -> int | None:
+    return chosen_rank if (where := place.get()) is None else where.rank
+
+
+def present_virtual_rank() -> int | None:
+    return chosen_virtual_rank if (where := place.get()) is None else where.virtual_rank
+
+
 def data_parallel_group() -> distributed.ProcessGroup | None:
     """Each process holds a whole pipeline, so by default all of them are replicas."""
     if layout is not None and layout.group is not None:
         return layout.group
     return distributed.group.WORLD if distributed.is_available() and distributed.is_initialized() else None
+
+
+def own_group() -> distributed.ProcessGroup | None:
+    """Made at its first use, without the other processes, because most scripts never ask for it."""
+    if not distributed.is_available() or (world := distributed.group.WORLD) is None:
+        return None
+    with _own_group_lock:
+        if world not in _own_groups:
+            _own_groups.clear()
+            _own_groups[world] = distributed.new_group([world.rank()], use_local_synchronization=True)
+        return _own_groups[world]
 
 
 @contextmanager
