@@ -14,6 +14,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import charset_normalizer
 import peft
 import torch
 from diffusers import FluxPipeline
@@ -28,8 +29,9 @@ Example = tuple[Tensor, Tensor, Tensor]  # the latents, the embedded caption, an
 
 
 def read_caption(path: Path) -> str:
-    text = path.read_text("utf-8-sig", errors="replace")
-    if "\ufffd" in text or "\0" in text:
+    # Old code pages are not guessed, because a wrong guess would garble the caption silently.
+    match = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16"], threshold=math.inf).best()
+    if match is None or "\0" in (text := str(match)):
         raise ValueError(f"{path} is not UTF-8 text. Save it again with that encoding.")
     if not text.strip():
         raise ValueError(f"{path} is empty. Describe the image in it.")

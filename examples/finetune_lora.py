@@ -13,20 +13,35 @@ import hashlib
 import json
 import math
 import random
+import re
 import sys
 import unicodedata
 from pathlib import Path
 
+import charset_normalizer
 import peft
 import torch
 import transformers
 
 from pipehelper import Pipeline
-from pipehelper._text import read_text  # private: in a script of your own, use Path.read_text
 from pipehelper.integrations.transformers import PipelineTrainer, load
 
 IGNORED = -100
 FORMS = '"text", or "prompt" and "completion", or "messages"'
+
+
+def read_text(path):
+    """The same text however an editor saved it: no byte order mark, plain line ends, composed accents."""
+    # Old code pages are not guessed, because a wrong guess would garble the text silently.
+    match = charset_normalizer.from_path(
+        Path(path).expanduser(), cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=math.inf
+    ).best()
+    if match is None or "\0" in (text := str(match)) or text.startswith(("%PDF-", "{\\rtf")):
+        raise ValueError(f"{path} is not plain text in UTF-8. Save it again as that.")
+    text = re.sub(r"\r\r?\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Give a file with some text in it.")
+    return unicodedata.normalize("NFC", text)
 
 
 def read_records(path):

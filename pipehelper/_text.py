@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
+import math
 import os
 import re
 import unicodedata
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
-_PACKED = (b"%PDF-", b"PK\x03\x04", b"\x1f\x8b", b"{\\rtf")  # PDF, zip and Word, gzip, rich text
-_NOT_TEXT = "Give a plain text file: unpack it, or save it as UTF-8 text."
+# Old code pages are left out: they are easily mistaken for each other, which garbles a text silently.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+_MARKUP = ("%PDF-", "{\\rtf")  # documents that may be valid UTF-8
 
 
 def read_text(path: str | os.PathLike[str], *, at_least: int = 1, max_bytes: int | None = None) -> str:
@@ -24,16 +18,27 @@ def read_text(path: str | os.PathLike[str], *, at_least: int = 1, max_bytes: int
     Args:
         path: A file in UTF-8, or in UTF-16 or UTF-32 with a byte order mark. It may be a pipe.
         at_least: The fewest characters that the caller can use.
-        max_bytes: Read no more than this of a larger file.
+        max_bytes: Use no more than this of a larger file.
 
     Raises:
         ValueError: The file cannot be read, is not text, or is too short. The message gives the remedy.
     """
+    import charset_normalizer  # here, so that everything else runs without it
+
     name = repr(os.fspath(path))
     data = _read(os.path.expanduser(path), name, max_bytes)
-    text = _decode(data, name, whole=len(data) != max_bytes)
+    # Without a threshold, a text is not refused for looking untidy, as tables and logs do.
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    if match is None or "\0" in (text := str(match)):
+        raise ValueError(
+            f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark. Unpack it if it is an "
+            "archive, or save it again as UTF-8 text, as in: iconv -f windows-1252 -t utf-8"
+        )
+    if text.startswith(_MARKUP):
+        raise ValueError(f"{name} is a formatted document. Save it as plain text, in UTF-8.")
     # Files that were joined have marks in the middle too, and DOS ends one with Ctrl-Z.
-    text = _unix_lines(text.replace("\ufeff", "").removesuffix("\x1a"))
+    text = text.replace("\ufeff", "").removesuffix("\x1a")
+    text = re.sub(r"\r\r?\n|\r", "\n", text)  # converting a file twice doubles its carriage returns
     if not text.strip():
         raise ValueError(f"{name} is empty. Give a file with some text in it.")
     text = unicodedata.normalize("NFC", text)
@@ -50,32 +55,18 @@ def _read(path: str, name: str, max_bytes: int | None) -> bytes:
         raise ValueError(f"{name} is a folder. Name a text file in it.")
     try:
         with open(path, "rb") as file:
-            return file.read(max_bytes)
+            return file.read() if max_bytes is None else _shortened(file.read(max_bytes + 2), max_bytes)
     except FileNotFoundError:
         raise ValueError(f"{name} does not exist. Check the path of the text file.") from None
     except OSError as error:
         raise ValueError(f"{name} cannot be read: {error.strerror}.") from None
 
 
-def _decode(data: bytes, name: str, whole: bool) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "UTF-8")
-    if data.startswith(_PACKED):
-        raise ValueError(f"{name} is a document or an archive, not plain text. {_NOT_TEXT}")
-    if b"\0" in data and encoding == "UTF-8":
-        raise ValueError(f"{name} is a binary file, or UTF-16 without a byte order mark. {_NOT_TEXT}")
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=whole)
-    except UnicodeDecodeError as error:
-        # Old code pages cannot be told apart, and a wrong guess would garble the text silently.
-        line = 1 + _unix_lines(data[: error.start].decode(encoding, "replace")).count("\n")
-        raise ValueError(
-            f"{name} is not valid {encoding}: byte 0x{error.object[error.start]:02x} on line {line}. Save it "
-            "as UTF-8, or convert it from its encoding, as in: iconv -f windows-1252 -t utf-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"{name} is a binary file. {_NOT_TEXT}")
-    return text
-
-
-def _unix_lines(text: str) -> str:
-    return re.sub(r"\r\r?\n|\r", "\n", text)  # converting a file twice doubles its carriage returns
+def _shortened(data: bytes, size: int) -> bytes:
+    """Cut where a character starts in every encoding, since half of one would make the text invalid."""
+    if len(data) <= size:
+        return data
+    ends = range(size - size % 4, 0, -4)
+    # What continues a character begins with 0x80 to 0xBF in UTF-8, and has 0xDC to 0xDF in UTF-16.
+    inside = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)
+    return data[: next((end for end in ends if not inside.match(data, end)), size - size % 4)]

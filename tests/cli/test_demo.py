@@ -125,7 +125,8 @@ def test_on_accelerators_a_chunk_has_the_work_that_the_library_asks_for(virtual,
 def test_the_command_needs_only_torch_and_rich(run_python):
     program = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["numpy", "transformers", "accelerate", "safetensors"]))
+absent = ["numpy", "transformers", "accelerate", "safetensors", "charset_normalizer"]
+sys.modules.update(dict.fromkeys(absent))
 from pipehelper.cli import demo, demo_size
 demo_size.ON_CPU, demo.SAMPLE_TOKENS = demo_size.Size(32, 8, 1), 10
 sys.argv[1:] = ["demo", "--steps", "2"]
@@ -186,11 +187,12 @@ def test_text_is_the_same_however_it_was_saved(file, data):
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
         (b"Hello.", "too short: it has 6 of the 200 characters"),
-        ("one\r\ntwo\r\ncafé au lait".encode("cp1252"), "not valid UTF-8: byte 0xe9 on line 3"),
-        (TEXT.encode("utf-16")[:-1], "not valid UTF-16"),
-        (TEXT.encode("utf-16-le"), "UTF-16 without a byte order mark"),
-        (codecs.BOM_UTF16_BE + bytes(400), "binary file"),
+        ("one\r\ntwo\r\ncafé au lait".encode("cp1252"), "iconv -f windows-1252"),
+        (TEXT.encode("utf-16")[:-1], "not text in UTF-8"),
+        (TEXT.encode("utf-16-le"), "UTF-16 with a byte order mark"),
+        (codecs.BOM_UTF16_BE + bytes(400), "not text"),
         (gzip.compress(TEXT.encode()), "an archive"),
+        (b"{\\rtf1 Hello.}", "formatted document"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -209,8 +211,21 @@ def test_a_text_of_one_word_will_do(run, file):
     assert out.endswith(" no" * 7)
 
 
-def test_a_large_file_is_cut_between_characters(file):
-    assert read_text(file, max_bytes=7) == "Le caf"
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_large_file_is_cut_between_characters(file, encoding):
+    text = "Zoë 東京😀 😀é" * 9
+    file.write_text(f"\ufeff{text}", encoding)
+    for size in range(40, 60):
+        start = read_text(file, max_bytes=size)
+        assert text.startswith(start)
+        assert size - 20 < len(start.encode(encoding)) <= size
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_untidy_text_is_read_as_it_is(file, encoding):
+    text = "# coding: latin-1\n│½±в\x1b[0m{東}─\n" * 9
+    file.write_text(text, encoding)
+    assert read_text(file) == text
 
 
 @given(st.text(min_size=1).filter(str.strip))

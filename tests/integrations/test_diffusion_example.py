@@ -77,6 +77,7 @@ def test_files_as_people_save_them_read_as_clean_ones(photos):
     clean = diffusion_lora.read_folder(photos, 16)
     (photos / "a.txt").unlink()
     (photos / "a.TXT").write_bytes(unicodedata.normalize("NFD", "un café\r\nw1  w2\r\n").encode("utf-8-sig"))
+    (photos / "b.txt").write_text(CAPTION, "utf-16")
     (photos / "._a.png").write_bytes(b"left by macOS")
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6  # a camera that was held upright
@@ -89,7 +90,7 @@ def test_files_as_people_save_them_read_as_clean_ones(photos):
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("a.txt", CAPTION.encode("utf-16"), "a.txt is not UTF-8"),
+        ("a.txt", CAPTION.encode("utf-16-le"), "a.txt is not UTF-8"),
         ("a.txt", CAPTION.encode("cp1252"), "a.txt is not UTF-8"),
         ("a.txt", b" \n", "a.txt is empty"),
         ("a.png", b"<html>", "Cannot read .*a.png"),

@@ -139,7 +139,7 @@ def test_json_is_known_by_its_content(tmp_path, content):
     ("content", "message"),
     [
         (b"", "is empty"),
-        (b'{"text": "caf\xe9"}', "not valid UTF-8"),
+        (b'{"text": "caf\xe9"}', "not plain text in UTF-8"),
         (b'{"text": "a"}\n\n{"text": "b"', "line 3, column 13 is not valid JSON"),
         (b'{"text": "a"}\n{"body": "b"}', 'line 2: a record needs "text"'),
         (b'{"text": null}', '"text" must be a string, not null'),
