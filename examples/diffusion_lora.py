@@ -32,7 +32,7 @@ def read_caption(path: Path) -> str:
     # Old code pages are not guessed, because a wrong guess would garble the caption silently.
     match = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16"], threshold=math.inf).best()
     if match is None or "\0" in (text := str(match)):
-        raise ValueError(f"{path} is not UTF-8 text. Save it again with that encoding.")
+        raise ValueError(f"{path} is not UTF-8 text, or has NUL characters. Save it again as UTF-8.")
     if not text.strip():
         raise ValueError(f"{path} is empty. Describe the image in it.")
     return unicodedata.normalize("NFC", " ".join(text.split()))

@@ -36,8 +36,10 @@ def read_text(path):
     match = charset_normalizer.from_path(
         Path(path).expanduser(), cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=math.inf
     ).best()
-    if match is None or "\0" in (text := str(match)) or text.startswith(("%PDF-", "{\\rtf")):
+    if match is None or (text := str(match)).startswith(("%PDF-", "{\\rtf")):
         raise ValueError(f"{path} is not plain text in UTF-8. Save it again as that.")
+    if "\0" in text:
+        raise ValueError(f"{path} has NUL characters. Remove them, or save it again as UTF-8 text.")
     text = re.sub(r"\r\r?\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
     if not text.strip():
         raise ValueError(f"{path} is empty. Give a file with some text in it.")

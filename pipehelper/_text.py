@@ -29,10 +29,15 @@ def read_text(path: str | os.PathLike[str], *, at_least: int = 1, max_bytes: int
     data = _read(os.path.expanduser(path), name, max_bytes)
     # Without a threshold, a text is not refused for looking untidy, as tables and logs do.
     match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
-    if match is None or "\0" in (text := str(match)):
+    if match is None:
         raise ValueError(
             f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark. Unpack it if it is an "
             "archive, or save it again as UTF-8 text, as in: iconv -f windows-1252 -t utf-8"
+        )
+    if "\0" in (text := str(match)):
+        raise ValueError(
+            f"{name} has NUL characters, as a binary file or UTF-16 without a byte order mark does. "
+            "Remove them, or save it again as UTF-8 text."
         )
     if text.startswith(_MARKUP):
         raise ValueError(f"{name} is a formatted document. Save it as plain text, in UTF-8.")

@@ -190,7 +190,7 @@ def test_text_is_the_same_however_it_was_saved(file, data):
         ("one\r\ntwo\r\ncafé au lait".encode("cp1252"), "iconv -f windows-1252"),
         (TEXT.encode("utf-16")[:-1], "not text in UTF-8"),
         (TEXT.encode("utf-16-le"), "UTF-16 with a byte order mark"),
-        (codecs.BOM_UTF16_BE + bytes(400), "not text"),
+        (codecs.BOM_UTF16_BE + bytes(400), "NUL characters"),
         (gzip.compress(TEXT.encode()), "an archive"),
         (b"{\\rtf1 Hello.}", "formatted document"),
     ],
