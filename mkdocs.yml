@@ -5,30 +5,35 @@ theme:
   font: false
 nav:
   - index.md
-  - parallelize.md
-  - training.md
-  - long-rows.md
-  - check.md
-  - state.md
-  - batches.md
-  - placement.md
-  - resume.md
-  - hugging-face.md
-  - quantised.md
-  - offload.md
-  - diffusers.md
-  - other-tools.md
-  - architectures.md
-  - pipeline-helper.md
-  - schedules.md
-  - traffic.md
-  - performance.md
-  - several-machines.md
-  - guarantees.md
-  - migration.md
-  - architecture.md
-  - api.md
-  - contributing.md
+  - Tasks:
+      - fine-tune.md
+      - large-models.md
+      - long-rows.md
+      - diffusers.md
+      - own-model.md
+  - why-not-faster.md
+  - Reference:
+      - parallelize: parallelize.md
+      - forward_backward: training.md
+      - hugging-face.md
+      - check.md
+      - batches.md
+      - state.md
+      - placement.md
+      - offload.md
+      - resume.md
+      - schedules.md
+      - traffic.md
+      - several-machines.md
+      - pipeline-helper.md
+      - architectures.md
+      - guarantees.md
+      - performance.md
+      - migration.md
+      - api.md
+  - Development:
+      - architecture.md
+      - contributing.md
 validation:
   omitted_files: warn
   anchors: warn

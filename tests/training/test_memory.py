@@ -33,7 +33,7 @@ def transformer():
 
 @pytest.mark.usefixtures("virtual")  # a real card's workspaces would swamp these few bytes
 def test_recomputing_cuts_a_transformers_peak_fourfold(accelerators):
-    """docs/training.md quotes the figures that `pytest -s` prints here."""
+    """docs/performance.md quotes the figures that `pytest -s` prints here."""
     batch, peaks = tuple(torch.randn(2, 8, 32, 32)), []
     for recompute in (False, True):
         pipe = pipeline(transformer(), accelerators, schedule="1f1b", recompute=recompute)
