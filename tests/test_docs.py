@@ -16,7 +16,7 @@ SECONDS_PER_PAGE = 120
 
 # Leaves beside each script a file "outcome", empty if all went well.
 RUNNER = f"""
-import faulthandler, os, pathlib, runpy, sys, traceback
+import faulthandler, gc, os, pathlib, runpy, sys, traceback
 
 faulthandler.enable()
 for script in map(pathlib.Path, sys.argv[1:]):
@@ -28,6 +28,7 @@ for script in map(pathlib.Path, sys.argv[1:]):
     except BaseException:
         outcome = traceback.format_exc()
     script.with_name("outcome").write_text(outcome, "utf-8")
+    gc.freeze()  # or every collection in the later pages would walk all that this one has imported
 """
 
 
