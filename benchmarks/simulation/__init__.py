@@ -10,7 +10,7 @@ docs/performance.md has the method and its limits.
 """
 
 from benchmarks.simulation.models import SHAPES, build, tokens
-from benchmarks.simulation.steps import Simulated, simulate, virtual_gpus
+from benchmarks.simulation.steps import Simulated, simulate, simulate_loop, virtual_gpus
 from tests.vdev.replay import Machine
 
-__all__ = ["SHAPES", "Machine", "Simulated", "build", "simulate", "tokens", "virtual_gpus"]
+__all__ = ["SHAPES", "Machine", "Simulated", "build", "simulate", "simulate_loop", "tokens", "virtual_gpus"]

@@ -37,16 +37,21 @@ def build(
         pinned: Whether the weights are in pinned memory.
         changes: To the configuration, such as `num_hidden_layers=4`.
     """
-    if torch.empty(1 << 16).fill_(1).any():
-        raise RuntimeError("Call build() inside virtual_gpus(), or the weights would take real memory.")
-    with torch.device("meta"):
-        model = untuned(name, **{"use_cache": tuning == "frozen"} | changes)
-    _fill(model, pinned)
+    model = blank(partial(untuned, name, **{"use_cache": tuning == "frozen"} | changes), pinned)
     if tuning == "qlora":
         quantise(model, partial(_in_4_bits, pinned=pinned))
     if tuning in ("lora", "qlora"):
         return _fill(with_adapters(model, lazily=True, lora_dropout=dropout), pinned)
     return model.requires_grad_(tuning == "full").train(tuning == "full")
+
+
+def blank(make: Callable[[], nn.Module], pinned: bool = False) -> nn.Module:
+    """The model that `make` returns, on the host and with zeros for weights."""
+    if torch.empty(1 << 16).fill_(1).any():
+        raise RuntimeError("Build the model inside virtual_gpus(), or its weights would take real memory.")
+    with torch.device("meta"):
+        model = make()
+    return _fill(model, pinned)
 
 
 def untuned(name: str, **changes: Any) -> hf.PreTrainedModel:

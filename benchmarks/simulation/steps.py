@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -18,6 +18,9 @@ from tests.vdev.replay import Machine, replay, steadied
 GIB = 1 << 30
 _DEVICES = 8
 _UNLIMITED = 1 << 50
+
+Loop = Callable[[int, Callable[[], None]], object]
+"""`loop(steps, after_each)` makes that many steps, and calls `after_each()` at the end of each."""
 
 
 @dataclass(frozen=True)
@@ -87,17 +90,51 @@ def simulate(step: Callable[[], object], machine: Machine | None = None, *, warm
     Raises:
         RuntimeError: If streams raced, since the step would then be faster than a correct one.
     """
-    machine = machine or Machine()
-    clock = vdev.EventClock(machine.duration)
-    for _ in range(warmup):
-        with vdev.trace(host=True, clock=clock):
+    return simulate_loop(repeating(step), machine, warmup=warmup)
+
+
+def repeating(step: Callable[[], object]) -> Loop:
+    def loop(steps: int, after_each: Callable[[], None]) -> None:
+        for _ in range(steps):
             step()
+            after_each()
+
+    return loop
+
+
+def simulate_loop(loop: Loop, machine: Machine | None = None, *, warmup: int = 2) -> Simulated:
+    """As `simulate`, for code that keeps the loop to itself, such as a trainer.
+
+    The time runs from the end of one step to the end of the next, so it has all that lies between steps.
+    """
+    machine = machine or Machine()
+    clock, begun, log = vdev.EventClock(machine.duration), 0, list[vdev.Entry]()
+
+    def next_trace() -> None:
+        nonlocal begun, log
+        tracing.close()
+        if begun == warmup:
+            _settle()
+        if begun <= warmup:
+            log = tracing.enter_context(vdev.trace(host=True, clock=clock))
+        begun += 1
+
+    with ExitStack() as tracing:
+        next_trace()
+        loop(warmup + 1, next_trace)
+    if begun != warmup + 2:
+        raise RuntimeError(f"The loop was asked for {warmup + 1} steps, and made {begun - 1}.")
+    return _timed(log, machine)
+
+
+def _settle() -> None:
     for index in range(_DEVICES):
         torch.accelerator.synchronize(index)
         torch.accelerator.reset_peak_memory_stats(index)
     gc.collect()  # or the step might pay for a walk over the earlier logs
-    with vdev.trace(host=True, clock=clock) as log:
-        step()
+
+
+def _timed(log: list[vdev.Entry], machine: Machine) -> Simulated:
     if races := vdev.take_races():
         raise RuntimeError("\n".join(["The virtual devices saw races:", *dict.fromkeys(races)]))
     replayed = replay(steadied(log), machine)
