@@ -56,9 +56,13 @@ def blank(make: Callable[[], nn.Module], pinned: bool = False) -> nn.Module:
 
 def untuned(name: str, **changes: Any) -> hf.PreTrainedModel:
     """One of `SHAPES` in bf16, with random weights on the default device."""
-    kind, sizes = SHAPES[name]
-    config = hf.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=True)) | _COMMON | changes)
+    config = hf.AutoConfig.for_model(SHAPES[name][0], **settings_of(name) | changes)
     return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+
+
+def settings_of(name: str) -> dict[str, Any]:
+    """The published configuration of one of `SHAPES`."""
+    return dict(zip(_SIZES, SHAPES[name][1], strict=True)) | _COMMON
 
 
 def with_adapters(model: hf.PreTrainedModel, lazily: bool = False, **options: Any) -> nn.Module:

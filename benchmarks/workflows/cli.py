@@ -5,50 +5,65 @@ On CPU workers, the stock tool gets the threads of one worker, as one device at 
 
 from __future__ import annotations
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 import torch
 
-from benchmarks.speed.check import TOLERANCE, error
-from benchmarks.speed.machine import as_one_worker, describe
-from benchmarks.speed.timing import alternate, ratio, spread
-from benchmarks.workflows import inference, training
+from benchmarks.speed.machine import describe
+from benchmarks.workflows import inference, measured, simulated, training
 from benchmarks.workflows.contest import Contest, Setup
 from pipehelper.cli.arguments import count
 from pipehelper.placement.devices import resolve_devices
+from pipehelper.schedules import NAMES
 
 WORKFLOWS = {
     each.__name__: each
     for each in (training.sft, training.dpo, training.padded, inference.scoring, inference.sampling)
 }
+_SIZES = ("width", "layers", "length")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
-    devices = resolve_devices(options.devices)
-    setup = Setup(devices, options.width, options.layers, options.length)
-    print(f"{describe(devices)}\n\n| Workflow | device_map, s | Speed-up |\n|---|---|---|", flush=True)
+    (_simulate if options.simulated else _measure)(options)
+
+
+def _measure(options: Namespace) -> None:
+    setup = _setup(Setup, resolve_devices(options.devices), options)
+    warmup = measured.WARMUP if options.warmup is None else options.warmup
+    _print_head(describe(setup.devices), measured.COLUMNS)
     for name in options.workflow:
-        torch.manual_seed(0)
-        contest = WORKFLOWS[name](setup)
-        contest = contest._replace(stock=as_one_worker(contest.stock, devices))
-        _require_same_result(name, contest)
-        seconds = alternate(
-            {"stock": contest.stock, "ours": contest.ours}, options.rounds, warmup=options.warmup
-        )
-        speed_up = ratio(seconds["stock"], seconds["ours"])
-        print(f"| {name} | {spread(seconds['stock']).median:.2f} | {speed_up:.2f} |", flush=True)
+        _print_row(name, *measured.row(name, _contest(name, setup), setup, options.rounds, warmup))
 
 
-def _require_same_result(name: str, contest: Contest) -> None:
-    rates = [each.p for each in contest.dropouts]
-    for each in contest.dropouts:
-        each.p = 0.0
-    if not (found := error(contest.ours(), dict(contest.stock()))) <= TOLERANCE:
-        raise SystemExit(f"{name}: the result differs from the stock tool's by {found:.2%}.")
-    for each, rate in zip(contest.dropouts, rates, strict=True):
-        each.p = rate
+def _simulate(options: Namespace) -> None:
+    warmup = simulated.WARMUP if options.warmup is None else options.warmup
+    with simulated.gpus() as devices:
+        setup = _setup(simulated.PublishedShapes, devices, options)
+        _print_head(f"{len(devices)} simulated GPUs; {setup}", simulated.COLUMNS)
+        for name in options.workflow:
+            _print_row(name, *simulated.row(name, _contest(name, setup), warmup))
+
+
+def _setup(kind: type[Setup], devices: Sequence[torch.device], options: Namespace) -> Setup:
+    sizes = {name: size for name in _SIZES if (size := getattr(options, name))}
+    return kind(devices, {"schedule": options.schedule}, **sizes)
+
+
+def _contest(name: str, setup: Setup) -> Contest:
+    torch.manual_seed(0)
+    return WORKFLOWS[name](setup)
+
+
+def _print_head(title: str, columns: Sequence[str]) -> None:
+    print(f"{title}\n")
+    _print_row("Workflow", *columns)
+    print("|---" * (1 + len(columns)) + "|", flush=True)
+
+
+def _print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def _parser() -> ArgumentParser:
@@ -57,10 +72,14 @@ def _parser() -> ArgumentParser:
         "default: %(default)s",
     )
     parser.add_argument("--workflow", nargs="+", choices=WORKFLOWS, default=list(WORKFLOWS), help=default)
-    parser.add_argument("--devices", type=lambda text: text.split(","), help="by default, Pipeline's choice")
-    parser.add_argument("--width", type=count, default=512, help=default)
-    parser.add_argument("--layers", type=count, default=8, help=default)
-    parser.add_argument("--length", type=count, default=256, help=default)
-    parser.add_argument("--rounds", type=count, default=5, help=default)
-    parser.add_argument("--warmup", type=int, default=2, help=default)
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--devices", type=lambda text: text.split(","), help="by default, Pipeline's choice")
+    where.add_argument("--simulated", action="store_true", help="Llama 8B and Flux on four simulated GPUs")
+    parser.add_argument("--schedule", choices=NAMES, default="auto", help=default)
+    either = "default: {}, or {} if simulated".format
+    for name in _SIZES:
+        sizes = getattr(Setup, name), getattr(simulated.PublishedShapes, name)
+        parser.add_argument(f"--{name}", type=count, help=either(*sizes))
+    parser.add_argument("--rounds", type=count, default=5, help=f"{default}; a simulation times one step")
+    parser.add_argument("--warmup", type=int, help=either(measured.WARMUP, simulated.WARMUP))
     return parser

@@ -12,10 +12,12 @@ import peft
 import torch
 import transformers as hf
 import trl
+from accelerate.utils import send_to_device
 from torch import nn
 
+from benchmarks.simulation.steps import repeating
 from benchmarks.speed.check import Named, gradients
-from benchmarks.workflows.contest import Contest, Setup, text, tokenizer
+from benchmarks.workflows.contest import Contest, Run, Setup, text, tokenizer
 from pipehelper import Pipeline
 from pipehelper.integrations.transformers import attach
 
@@ -43,24 +45,41 @@ def padded(setup: Setup) -> Contest:
     ids = torch.randint(2, model.config.vocab_size, (16, setup.length)) * (columns < lengths)
     labels = ids.masked_fill((columns >= lengths) | (columns < lengths / 2), -100)
     batch = {"input_ids": ids, "attention_mask": (columns < lengths).long(), "labels": labels}
-    mapped, pipe = setup.device_mapped(model), Pipeline(model, setup.devices, check=True)
+    mapped, pipe = setup.device_mapped(model), Pipeline(model, setup.devices, check=True, **setup.options)
 
-    def stock() -> Named:
+    def stock() -> None:
         mapped.zero_grad()
         mapped(**{name: x.to(setup.devices[0]) for name, x in batch.items()}).loss.backward()
-        return gradients(mapped)
 
-    def ours() -> Named:
+    def ours() -> None:
         model.zero_grad()
         pipe.forward_backward(batch)
+
+    return Contest(_own_loop(stock, mapped), _own_loop(ours, model), model)
+
+
+def _own_loop(step: Callable[[], None], model: nn.Module) -> Run:
+    def once() -> Named:
+        step()
         return gradients(model)
 
-    return Contest(stock, ours)
+    return Run(once, repeating(step))
 
 
-class _KeepGradients(hf.TrainerCallback):
-    def on_pre_optimizer_step(self, *_: Any, model: nn.Module, **__: Any) -> None:
-        self.found = gradients(model)
+def _trainers_loop(trainer: Any) -> Run:
+    def train(steps: int, event: str, action: Callable[[], None]) -> None:
+        callback, trainer.args.max_steps = hf.TrainerCallback(), steps
+        setattr(callback, event, lambda *_, **__: action())
+        trainer.add_callback(callback)
+        trainer.train()
+        trainer.remove_callback(callback)
+
+    def once() -> Named:
+        found: Named = []
+        train(1, "on_pre_optimizer_step", lambda: found.extend(gradients(trainer.model)))
+        return found
+
+    return Run(once, lambda steps, after_each: train(steps, "on_step_end", after_each))
 
 
 def _trainers(setup: Setup, kind: type, config: type, rows: dict[str, list[str]], dropout: float) -> Contest:
@@ -70,8 +89,10 @@ def _trainers(setup: Setup, kind: type, config: type, rows: dict[str, list[str]]
         torch.manual_seed(1)
         steps = {"max_steps": 1, "per_device_train_batch_size": 1, "gradient_accumulation_steps": _WINDOW}
         quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": []}
-        on_cpu = setup.devices[0].type == "cpu"
-        args = config(tempfile.gettempdir(), learning_rate=0.0, bf16=False, use_cpu=on_cpu, **steps, **quiet)
+        kinds = {"bf16": setup.dtype is torch.bfloat16, "use_cpu": setup.devices[0].type == "cpu"}
+        args = config(
+            tempfile.gettempdir(), learning_rate=0.0, max_length=setup.length, **kinds, **steps, **quiet
+        )
         lora = peft.LoraConfig(
             r=16, lora_dropout=dropout, target_modules="all-linear", init_lora_weights=False
         )
@@ -80,15 +101,11 @@ def _trainers(setup: Setup, kind: type, config: type, rows: dict[str, list[str]]
         trainer.remove_callback(hf.PrinterCallback)
         return trainer
 
-    def runner(trainer: Any) -> Callable[[], Named]:
-        def run() -> Named:
-            trainer.train()
-            return kept.found
-
-        trainer.add_callback(kept := _KeepGradients())
-        return run
-
     model = setup.llama()
-    trainers = build(setup.device_mapped(model)), attach(build(copy.deepcopy(model)), setup.devices)
-    dropouts = [each for trainer in trainers for each in trainer.model.modules() if type(each) is nn.Dropout]
-    return Contest(runner(trainers[0]), runner(trainers[1]), dropouts)
+    stock = build(setup.device_mapped(model))
+    if hasattr(stock.model, "hf_device_map"):
+        # TRL's fused head bypasses accelerate's hook that does this, and its loss then mixes two devices.
+        stock.model.register_forward_hook(lambda _, __, output: send_to_device(output, setup.devices[0]))
+    ours = attach(build(copy.deepcopy(model)), setup.devices, **setup.options)
+    dropouts = [x for trainer in (stock, ours) for x in trainer.model.modules() if type(x) is nn.Dropout]
+    return Contest(_trainers_loop(stock), _trainers_loop(ours), ours.model, dropouts)
