@@ -37,11 +37,7 @@ def build(
         pinned: Whether the weights are in pinned memory.
         changes: To the configuration, such as `num_hidden_layers=4`.
     """
-    if torch.empty(1 << 16).fill_(1).any():
-        raise RuntimeError("Call build() inside virtual_gpus(), or the weights would take real memory.")
-    with torch.device("meta"):
-        model = untuned(name, **{"use_cache": tuning == "frozen"} | changes)
-    _fill(model, pinned)
+    model = blank(partial(untuned, name, **{"use_cache": tuning == "frozen"} | changes), pinned)
     if tuning == "qlora":
         quantise(model, partial(_in_4_bits, pinned=pinned))
     if tuning in ("lora", "qlora"):
@@ -49,11 +45,24 @@ def build(
     return model.requires_grad_(tuning == "full").train(tuning == "full")
 
 
+def blank(make: Callable[[], nn.Module], pinned: bool = False) -> nn.Module:
+    """The model that `make` returns, on the host and with zeros for weights."""
+    if torch.empty(1 << 16).fill_(1).any():
+        raise RuntimeError("Build the model inside virtual_gpus(), or its weights would take real memory.")
+    with torch.device("meta"):
+        model = make()
+    return _fill(model, pinned)
+
+
 def untuned(name: str, **changes: Any) -> hf.PreTrainedModel:
     """One of `SHAPES` in bf16, with random weights on the default device."""
-    kind, sizes = SHAPES[name]
-    config = hf.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=True)) | _COMMON | changes)
+    config = hf.AutoConfig.for_model(SHAPES[name][0], **settings_of(name) | changes)
     return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+
+
+def settings_of(name: str) -> dict[str, Any]:
+    """The published configuration of one of `SHAPES`."""
+    return dict(zip(_SIZES, SHAPES[name][1], strict=True)) | _COMMON
 
 
 def with_adapters(model: hf.PreTrainedModel, lazily: bool = False, **options: Any) -> nn.Module:
