@@ -1,24 +1,48 @@
-"""A call whose chunks are groups of rows of like length, each without the padding that its rows share."""
+"""A call or a step whose chunks are groups of rows of like length, each without its common padding."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipehelper.batch import Cut, describe, tensors
 from pipehelper.batch.joining import Joiner
 from pipehelper.batch.tree import Path
 from pipehelper.calls import inference
+from pipehelper.calls.training import AroundChunk, ComputeLoss, PreparedStep, Scaling, StepRecord
 from pipehelper.loss.weights import Weights
+from pipehelper.runtime.context import thread
 from pipehelper.runtime.engine import Engine
+from pipehelper.slices.head import HeadInPieces
 from pipehelper.slices.method import Method
 from pipehelper.slices.tokens import CannotSlice, Tokens
 from pipehelper.slices.trimming import group_rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrimmedStep(PreparedStep):
+    """A step with the model's own loss. If it has a `head`, that runs in pieces."""
+
+    head: nn.Linear | None
+
+    def run(
+        self, engine: Engine, compute_loss: ComputeLoss, scaling: Scaling, around: AroundChunk = nullcontext
+    ) -> StepRecord:
+        loss = compute_loss if self.head is None else partial(loss_in_pieces, self.head, compute_loss)
+        return super().run(engine, loss, scaling, around)
+
+
+def loss_in_pieces(head: nn.Linear, loss: Callable[..., Any], *args: Any) -> Any:
+    assert thread.context is not None
+    thread.context.add_hook(HeadInPieces(head))
+    return loss(*args)
 
 
 @dataclass(frozen=True)

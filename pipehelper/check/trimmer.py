@@ -17,7 +17,7 @@ from pipehelper.batch.rows import even_rows
 from pipehelper.calls.chunk_count import chunk_count
 from pipehelper.calls.sliced import parts_of
 from pipehelper.calls.training import PreparedStep, default_loss
-from pipehelper.calls.trimmed import TrimmedCall, ends_in_zeros
+from pipehelper.calls.trimmed import TrimmedCall, TrimmedStep, ends_in_zeros, loss_in_pieces
 from pipehelper.check.rounding import without_rounding
 from pipehelper.check.short_row import Traits
 from pipehelper.check.siblings import watch_siblings
@@ -27,6 +27,7 @@ from pipehelper.check.trial import Reference, Trial, copy_of
 from pipehelper.loss.weights import Weights
 from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.state.carried import CarriedState
+from pipehelper.slices.head import large_head
 from pipehelper.slices.method import Method
 from pipehelper.slices.tokens import CannotSlice, Tokens
 from pipehelper.slices.trimming import (
@@ -76,17 +77,24 @@ class Trimmer:
     def _step(self, tokens: Tokens, cut: Callable[[], Cut]) -> PreparedStep | None:
         if not _may_trim(tokens) or (scored := tokens.scored(shifted=True)) is None:
             return None
-        if not 0 < scored.float().mean() < _WORTH_IT or len(rows := cut().rows) == 1:
+        if not scored.any() or len(rows := cut().rows) == 1:
+            return None
+        large = large_head(self._engine.model, float(scored.sum()) / len(rows))
+        if large is None and scored.float().mean() >= _WORTH_IT:
             return None
         method, kind = self._slicer.method_for_own_loss(parts_of(tokens, rows))
         head = self._verdict(kind, partial(self._best_head, tokens, method))
+        if large is not None and not self._verdict(
+            (kind, large), partial(self._takes_pieces, tokens, method, large)
+        ):
+            large = None
         if head is None or (scored := tokens.scored(method.shifts)) is None:
             return None
         lengths = needed_lengths(scored, _SHORTEST)
         groups = group_rows(lengths, len(rows))
         chunks = [trimmed(tokens.with_rows(each), lengths[each[0]], method.shifts, head) for each in groups]
         weights = [float(scored[each].sum()) for each in groups]
-        return PreparedStep(Cut(chunks, list(map(len, groups)), 0), Weights(weights, sum(weights)))
+        return TrimmedStep(Cut(chunks, list(map(len, groups)), 0), Weights(weights, sum(weights)), head=large)
 
     def _call(self, engine: Engine, module: nn.Module, function: Callable[..., Any], tokens: Tokens) -> Any:
         if not _may_trim(tokens):
@@ -128,17 +136,19 @@ class Trimmer:
             scored = short.scored(method.shifts)
             assert scored is not None
             chunk = trimmed(short, int(scored.any(0).nonzero().max()) + 1, method.shifts, head)
-            try:
-                outcome = trial.reference(loss, chunk, reference.recomputes).outcome
-            except (TypeError, ValueError, IndexError, RuntimeError):  # it takes no such logits_to_keep
-                return False
-            outcome = without_rounding(outcome, reference.outcome, reference.tolerance)
-            return trial.difference(outcome, reference, is_call=False) is None
+            return _agrees(trial, reference, loss, chunk)
 
         heads = [in_each_row, in_any_row, everywhere] if method.shifts else [everywhere]
         with short_trial(self._engine) as trial:
             reference = trial.reference(loss, kwargs, bool(self._engine.plan.recomputed))
             return next((head for head in heads if agrees(trial, reference, head)), None)
+
+    def _takes_pieces(self, tokens: Tokens, method: Method, head: nn.Linear) -> bool:
+        """A kernel that replaces `cross_entropy` would get the head's placeholder."""
+        loss, kwargs = partial(default_loss, self._engine.model), _short_row(tokens, method)
+        with short_trial(self._engine) as trial:
+            reference = trial.reference(loss, kwargs, bool(self._engine.plan.recomputed))
+            return _agrees(trial, reference, partial(loss_in_pieces, head, loss), kwargs)
 
     def _is_right(self, call: TrimmedCall, tokens: Tokens) -> bool:
         if call.method.fills_cache:
@@ -160,6 +170,15 @@ class Trimmer:
             outcome = trial.outcome(lambda: trial.backward(call.outputs(trial.engine, short, lengths, 2)))
             outcome = without_rounding(outcome, reference.outcome, reference.tolerance)
             return trial.difference(outcome, reference, is_call=True) is None
+
+
+def _agrees(trial: Trial, reference: Reference, loss: Callable[[Any], Any], chunk: Any) -> bool:
+    try:
+        outcome = trial.reference(loss, chunk, reference.recomputes).outcome
+    except (TypeError, ValueError, IndexError, RuntimeError):  # as for a logits_to_keep that it cannot take
+        return False
+    outcome = without_rounding(outcome, reference.outcome, reference.tolerance)
+    return trial.difference(outcome, reference, is_call=False) is None
 
 
 def _may_trim(tokens: Tokens) -> bool:

@@ -3,17 +3,20 @@
 import copy
 import itertools
 import random
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
 from torch import nn
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from pipehelper import Pipeline, parallelize
 from pipehelper.slices.trimming import group_rows
 from tests.integrations import tiny
 from tests.overlap import overlapping
-from tests.slices.tools import rows
+from tests.slices.tools import llama, rows
 from tests.support import assert_same_gradients
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -91,6 +94,68 @@ def test_what_could_tell_the_difference_is_not_trimmed(case):
         batch["labels"][:, 20:] = batch["input_ids"][:, 20:]
     model = builds.get(case, tiny.llama)()
     assert work_of_exact_step(model, ["cpu"] * 2, batch, check=case != "unchecked")[1] == 1
+
+
+class OwnKernel(torch.autograd.Function):
+    """A loss that reads the logits where autograd does not look, as Liger's does."""
+
+    @staticmethod
+    def forward(ctx, logits, targets):
+        with torch.enable_grad():
+            loss = nn.functional.cross_entropy(leaf := logits.detach().requires_grad_(), targets)
+        (ctx.gradient,) = torch.autograd.grad(loss, leaf)
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.gradient * gradient, None
+
+
+def with_own_kernel():
+    def loss(logits, labels, shift_labels=None, **_):
+        targets = labels.roll(-1, 1) if shift_labels is None else shift_labels
+        return OwnKernel.apply(logits.flatten(0, 1), targets.flatten())
+
+    model = llama()
+    model.loss_function = loss
+    return model
+
+
+def overwriting():
+    model = llama()
+    model.loss_function = lambda logits, **options: (logits.mul_(1.001), ForCausalLMLoss(logits, **options))[
+        1
+    ]
+    return model
+
+
+def capped():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": tiny.VOCABULARY}
+    return hf.Gemma2ForCausalLM(hf.Gemma2Config(**sizes, **heads, final_logit_softcapping=0.1))
+
+
+@pytest.mark.skipif(not hasattr(nn.functional, "linear_cross_entropy"), reason="needs torch 2.13")
+@pytest.mark.parametrize(
+    ("build", "is_used"),
+    [
+        (partial(llama, tie_word_embeddings=True), True),
+        (capped, False),
+        (overwriting, False),
+        (with_own_kernel, False),
+    ],
+    ids=["tied", "capped", "overwritten", "own kernel"],
+)
+def test_a_large_head_runs_in_pieces_where_only_a_plain_loss_reads_it(
+    accelerators, monkeypatch, build, is_used
+):
+    monkeypatch.setattr("pipehelper.slices.head.LOGITS_AT_ONCE", 8 * tiny.VOCABULARY)
+    model, batch = build(), padded()
+    pipe, *_ = work_of_exact_step(model, accelerators[:2], batch)
+    spy = mock.patch.object(nn.functional, "linear_cross_entropy", wraps=nn.functional.linear_cross_entropy)
+    with spy as fused, overlapping(model, backward=True):
+        pipe.forward_backward(batch)
+    assert fused.call_count == 4 * is_used
 
 
 class Scores(hf.LlamaForCausalLM):
