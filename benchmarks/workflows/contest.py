@@ -83,7 +83,9 @@ class Setup:
         """A copy for the stock tool. CPU workers share their memory, so there it needs no map."""
         if all(device.type == "cpu" for device in self.devices):
             return copy.deepcopy(model)
-        return dispatch_model(copy.deepcopy(model), make_plan(model, self.devices).device_map)
+        return dispatch_model(
+            copy.deepcopy(model), make_plan(model, self.devices, schedule="1f1b").device_map
+        )
 
 
 def tokenizer() -> hf.PreTrainedTokenizerFast:

@@ -25,14 +25,19 @@ def workers(model, devices=("cpu", "cpu"), **options):
 
 
 def test_two_stages_where_they_pay():
-    assert workers(adapted()) == workers(adapted().requires_grad_(), optimizer="none") == [0, 1, 0, 1]
+    assert workers(adapted()) == workers(adapted(), optimizer="none") == [0, 1, 0, 1]
     assert workers(adapted(), example=torch.empty(8, 512, 1024), optimizer="none") == [0, 1, 0, 1]
+
+
+def test_more_chunks_are_held_only_where_they_are_known_to_fit():
+    example = {"example": torch.empty(32, 128, 1024), "compute_loss": lambda model, x: model(x).sum()}
+    held = [make_plan(adapted(), ["cpu"] * 2, **x).in_flight for x in ({}, {"recompute": True}, example)]
+    assert held == [(2, 2), (3, 3), (3, 3)]
 
 
 @pytest.mark.parametrize(
     ("build", "options"),
     [
-        (lambda: adapted().requires_grad_(), {}),
         (lambda: adapted(width=32), {}),
         (lambda: adapted(layers=3), {}),
         (adapted, {"chunks": 1}),

@@ -13,9 +13,12 @@ from transformers import PreTrainedModel, Trainer
 from pipehelper.parallel import parallelize, route_calls
 from pipehelper.pipeline import Pipeline, find_pipeline
 from pipehelper.placement.apply.dispatched import is_dispatched, remove_dispatch_hooks
+from pipehelper.placement.devices import resolve_devices
+from pipehelper.placement.solve.chunks import chunks_to_fill_a_ring
 from pipehelper.runtime.instrument.wrappers import ModuleWrapper
 
 _MOST_ITEMS = 64  # a longer list on a trainer holds data
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # transformers has renamed it
 
 
 def pipeline_for(
@@ -31,7 +34,15 @@ def pipeline_for(
     inherited = _options_of(present, keeps_cut=devices is None and not {"layers", "schedule"} & set(options))
     if devices is None:
         devices = _devices_of(model) if present is None else present.plan.devices
-    return Pipeline.of(parallelize(model, devices, **{**inherited, **options}))
+    options = {**inherited, **options}
+    # The plan cannot see that the trainer will turn checkpointing on, after which a chunk keeps little.
+    is_open = (
+        options.get("schedule", "auto") == "auto" and not options.get("offload") and "example" not in options
+    )
+    if is_open and any(vars(trainer.args).get(name) for name in _CHECKPOINTING):
+        devices = None if devices is None else resolve_devices(devices)
+        options.setdefault("in_flight", chunks_to_fill_a_ring(len(resolve_devices(devices))))
+    return Pipeline.of(parallelize(model, devices, **options))
 
 
 def other_models(trainer: Trainer) -> dict[str, nn.Module]:

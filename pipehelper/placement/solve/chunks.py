@@ -20,6 +20,11 @@ def most_chunks(workers: Sequence[torch.device]) -> int:
     return 1 if len(workers) <= 1 else CHUNKS_PER_DEVICE * len(workers)
 
 
+def chunks_to_fill_a_ring(workers: int) -> int:
+    """How many chunks' activations a worker holds at most, if two stages on each are to pay in training."""
+    return workers + workers // 2
+
+
 def default_chunks(work: float, workers: Sequence[torch.device]) -> int:
     """Choose the number of chunks from the batch's size.
 

@@ -1,7 +1,7 @@
 """Whether the automatic schedule should give each device two stages, so that chunks go round them twice.
 
-That halves the idle time at both ends of a step, which a step without weight gradients has nothing to fill
-with. It also doubles the turns and the transfers, so both layouts are simulated.
+That halves the idle time at both ends of a step, which only weight gradients could otherwise fill. It also
+doubles the turns and the transfers, so both layouts are simulated. No use of the pipeline may get slower.
 """
 
 from __future__ import annotations
@@ -48,8 +48,9 @@ def interleaved_if_faster(
     ):
         return line
     link = math.inf if on_cpu else rate_between(devices) if are_here else LINK_RATE
-    before, after = (_makespan(each, chunks, _costs(each, seconds, link)) for each in (line, ring))
-    return ring if after < (1 - _LEAST_GAIN) * before else line
+    before, after = (_makespans(each, chunks, _costs(each, seconds, link)) for each in (line, ring))
+    gains = [1 - new / old for old, new in zip(before, after, strict=True)]
+    return ring if min(gains) >= 0 and max(gains) > _LEAST_GAIN else line
 
 
 def _costs(problem: PartitionProblem, seconds: float, link: float) -> Costs:
@@ -72,8 +73,10 @@ def _bytes_into(problem: PartitionProblem, start: int) -> float:
     return _TOKENS * 4 * math.sqrt(max(layers) / 12)
 
 
-def _makespan(problem: PartitionProblem, chunks: int, costs: Costs) -> float:
+def _makespans(problem: PartitionProblem, chunks: int, costs: Costs) -> list[float]:
+    """Those of a call, whose backward pass is much the same in reverse, and of a training step."""
     placement = tuple(problem.layout)
-    if problem.optimizer == "none":
-        return simulate(forward_only(placement, chunks), costs).makespan
-    return simulate(auto(placement, chunks, costs, problem.chunks_held), costs).makespan
+    orders = [forward_only(placement, chunks)]
+    if problem.optimizer != "none":
+        orders.append(auto(placement, chunks, costs, problem.chunks_held))
+    return [simulate(order, costs).makespan for order in orders]

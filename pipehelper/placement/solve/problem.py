@@ -13,7 +13,7 @@ from pipehelper.placement.cost.costs import Cost
 from pipehelper.placement.cost.example import CostEstimator
 from pipehelper.placement.discover.parts import Part, edges_between
 from pipehelper.placement.memory import OPTIMIZERS, Footprint, MemoryModel, PeakCandidate, peak_candidates
-from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE
+from pipehelper.placement.solve.chunks import CHUNKS_PER_DEVICE, chunks_to_fill_a_ring
 from pipehelper.placement.solve.partition import Load, best_cut
 from pipehelper.placement.solve.slices import Slicing, sliced_order
 from pipehelper.schedules import Costs, Schedule, auto, build, forward_only, simulate
@@ -306,15 +306,18 @@ class PartitionProblem:
         if self.in_flight is not None:
             return list(self.in_flight)
         most, workers = max(self.layout) + 1, range(len(self.limits))
-        return [self._most_that_fit(worker) if self._is_limited else most for worker in workers]
+        keeps_little = all(part.name in self.recomputed for part in self.parts if part.is_layer)
+        if len(self.layout) > most and traits(self.schedule).is_tuned and (self._is_limited or keeps_little):
+            most = chunks_to_fill_a_ring(most)
+        return [self._most_that_fit(worker, most) if self._is_limited else most for worker in workers]
 
     @property
     def _is_limited(self) -> bool:
         return traits(self.schedule).is_tuned and self._holds_activations
 
-    def _most_that_fit(self, worker: int) -> int:
-        """The default for `in_flight`: as many chunks as under ZB-H1, or down to as few as under 1F1B."""
-        spans, count = self._spans(self.cut, worker), max(self.layout) + 1
+    def _most_that_fit(self, worker: int, count: int) -> int:
+        """Up to so many chunks, and down to as few as under 1F1B."""
+        spans = self._spans(self.cut, worker)
         while (
             count > self.reserved_chunks(worker)
             and self._memory_model.footprint(spans, self._candidates_holding(worker, count)).peak
