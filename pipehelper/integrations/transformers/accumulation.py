@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Trainer
 
 from pipehelper.check.layouts import has_chunks
 from pipehelper.integrations.transformers import overrides
@@ -58,6 +59,7 @@ class Accumulation:
         self._unreported: list[PendingLoss] = []  # what `training_step` has returned for those
         self._run: object = None
         self._windows = 0
+        self._operations: int | None = None  # for each token, in this run
         self._is_inside = False
         # Under `PipelineTrainer`, a subclass may rely on each batch having run when `super()` returns.
         self._may_wait = not (self._is_users and runner.cuts_methods)
@@ -71,11 +73,21 @@ class Accumulation:
         return [{MARKED: batch} for batch in window], method(iter(pieces), len(pieces), *args)[1]
 
     def floating_point_ops(self, method: Method, inputs: Any) -> int:
-        return sum(map(method, self._runner.pieces_of(unwrapped(inputs))))
+        """The trainer's own count walks the whole model for each batch, while the devices wait for it."""
+        pieces, name = (
+            self._runner.pieces_of(unwrapped(inputs)),
+            getattr(self._trainer.model, "main_input_name", ""),
+        )
+        if getattr(method, "__func__", None) is not Trainer.floating_point_ops or name not in pieces[0]:
+            return sum(map(method, pieces))
+        if self._operations is None:
+            self._operations = method({name: torch.empty(1)})
+        return self._operations * sum(piece[name].numel() for piece in pieces)
 
     def training_step(self, method: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._run is not self._trainer.state:  # a new run; the last may have stopped in mid-window
             self._run, self._waiting, self._unreported, self._expected = self._trainer.state, [], [], None
+            self._operations = None
         if not isinstance(vars(self._trainer).get("compute_loss"), Patch):  # the user may have assigned one
             Patch(self._trainer, "compute_loss", self.compute_loss)
         try:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pipehelper import _torch
 from pipehelper.calls import loop
+from pipehelper.integrations.transformers.views import view_of
 from pipehelper.pipeline import Pipeline, find_pipeline
 from pipehelper.runtime.memory.parameters import lies_in_weight
 from pipehelper.runtime.state.subject import Shared
@@ -70,7 +71,9 @@ def _references(trainer: Any, pipeline: Pipeline, batches: Sequence[Any]) -> lis
         return outputs[index]
 
     def compute(index: int) -> None:
-        references[index] = trainer.compute_ref_log_probs(partial(model, index), batches[index])
+        # The first call has switched the adapter. With a reference model, the rest skip that slow walk.
+        view = view_of(trainer, {"ref_model": engine.model}) if index else trainer
+        references[index] = view.compute_ref_log_probs(partial(model, index), batches[index])
 
     compute(0)
     return references
