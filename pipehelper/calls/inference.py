@@ -27,7 +27,14 @@ def call(engine: Engine, pieces: Cut, function: Callable[..., Any] | None = None
             share_count(kwargs, weights[index] / sum(weights))
         return (function or engine.model)(*args, **kwargs), None
 
-    step = Step(engine, pieces, run, kind_of_call(function, pieces), has_loss=False)
+    step = Step(
+        engine,
+        pieces,
+        run,
+        kind_of_call(function, pieces),
+        has_loss=False,
+        home=first_device(pieces.chunks[0]),
+    )
     with step.closed_on_failure():
         weights = default_weights(pieces, step.facts.probe.loss)
         if step.learner.needs_probe:
@@ -52,10 +59,16 @@ def call(engine: Engine, pieces: Cut, function: Callable[..., Any] | None = None
 
 
 def outputs_of_chunks(
-    engine: Engine, pieces: Cut, function: Callable[[int, Any], Any], kind: Hashable
+    engine: Engine,
+    pieces: Cut,
+    function: Callable[[int, Any], Any],
+    kind: Hashable,
+    home: torch.device | None = None,
 ) -> tuple[list[Any], LossInfo]:
     """`function(index, chunk)` for each chunk, not joined, and what a loss among them was seen to score."""
-    step = Step(engine, pieces, lambda index, batch: (function(index, batch), None), kind, has_loss=False)
+    step = Step(
+        engine, pieces, lambda index, batch: (function(index, batch), None), kind, has_loss=False, home=home
+    )
     with step.closed_on_failure():
         if step.learner.needs_probe:
             step.probe(step.chunks[pieces.fullest()])
@@ -75,6 +88,8 @@ def take_outputs(step: Step) -> list[Any]:
     """Those of each chunk, once the forward passes have run. It takes over the step."""
     if torch.is_grad_enabled():
         return differentiable.connect(step)
+    for chunk in step.chunks:
+        chunk.await_output()
     outputs = [chunk.output for chunk in step.chunks]
     step.close()
     return outputs

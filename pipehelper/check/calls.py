@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
-from pipehelper.batch import leaves, uncut
+from pipehelper.batch import first_device, leaves, uncut
 from pipehelper.batch.markers import Marker
 from pipehelper.calls import inference, whole
 from pipehelper.calls.chunk_count import as_one_chunk, chunk_count
@@ -46,18 +47,25 @@ class CheckedCalls:
             return output
         batch = self.batch((args, kwargs), model, is_call=True)
         call = Call(batch, function, weight, function or model, "", module=None if function else model)
-        return inference.send_home(engine, self._run(engine, call, {}), batch.whole().chunks[0])
+        return inference.send_home(
+            engine,
+            self._run(engine, call, {}, first_device(batch.whole().chunks[0])),
+            batch.whole().chunks[0],
+        )
 
     def spans_workers(self, module: nn.Module) -> bool:
         return id(module) in self._spread
 
     def call_of_module(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A call that the user's code makes of a module that spans workers, as if there were no pipeline."""
-        output = self.inner_calls(self.engine, {})(module, forward, args, kwargs)
-        return inference.send_home(self.engine, output, uncut((args, kwargs)))
+        inputs = uncut((args, kwargs))
+        output = self.inner_calls(self.engine, {}, first_device(inputs))(module, forward, args, kwargs)
+        return inference.send_home(self.engine, output, inputs)
 
-    def inner_calls(self, engine: Engine, names: dict[str, None]) -> Redirect:
-        """It adds to `names` those of the modules whose calls it cuts."""
+    def inner_calls(
+        self, engine: Engine, names: dict[str, None], home: torch.device | None = None
+    ) -> Redirect:
+        """It adds to `names` those of the modules whose calls it cuts. `home` is as for `Step`."""
 
         def cut_call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if not self.checker.is_checking:
@@ -68,9 +76,10 @@ class CheckedCalls:
             if (name := self._spread.get(id(module))) is None:
                 return whole.run(engine, lambda _: forward(*args, **kwargs), None, None)
             if not batch.has_rows():  # such as a list of texts, of which it may make tensors for its parts
-                return whole.run(engine, lambda _: forward(*args, **kwargs), None, cut_call, within=module)
+                inner = self.inner_calls(engine, names)
+                return whole.run(engine, lambda _: forward(*args, **kwargs), None, inner, within=module)
             return self._run(
-                engine, Call(batch, None, None, forward, name, module=module, is_inner=True), names
+                engine, Call(batch, None, None, forward, name, module=module, is_inner=True), names, home
             )
 
         return cut_call
@@ -80,9 +89,9 @@ class CheckedCalls:
         most = 2 if self.checker.is_checking else self._most or chunk_count(self.engine, value, module)
         return Batch(value, most, getattr(module, "main_input_name", None), is_call, module)
 
-    def _run(self, engine: Engine, call: Call, names: dict[str, None]) -> Any:
+    def _run(self, engine: Engine, call: Call, names: dict[str, None], home: torch.device | None) -> Any:
         with self.checker.decision(engine, call, self.inner_calls) as decision:
-            output = self._in_chunks(engine, call, decision)
+            output = self._in_chunks(engine, call, decision, home)
             self.checker.report(call, decision.verdict)
             if output is not _NOT_CUT:
                 names[call.name] = None
@@ -95,7 +104,7 @@ class CheckedCalls:
             run = call if cut_call else as_one_chunk(engine, call, call.batch.whole())
             return whole.run(engine, run, batch, cut_call, moves_batch=not call.is_inner, within=call.module)
 
-    def _in_chunks(self, engine: Engine, call: Call, decision: Decision) -> Any:
+    def _in_chunks(self, engine: Engine, call: Call, decision: Decision, home: torch.device | None) -> Any:
         verdict = decision.verdict
         if decision.batch is None or verdict.way not in (Way.CUT, Way.UNCHECKED):
             return _NOT_CUT
@@ -103,7 +112,7 @@ class CheckedCalls:
         try:
             if verdict.way is Way.UNCHECKED:
                 return inference.call(engine, pieces, call.function)
-            outputs, _ = call.outputs(engine, pieces, nullcontext, verdict.settings)
+            outputs, _ = call.outputs(engine, pieces, nullcontext, verdict.settings, home)
         except CarriedState:
             verdict.way, verdict.is_reported = Way.WHOLE, True  # the step has said why
             return _NOT_CUT

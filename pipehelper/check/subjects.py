@@ -232,7 +232,12 @@ class Call(Subject):
         return self.function(*args, **kwargs)
 
     def outputs(
-        self, engine: Engine, pieces: Cut, around: AroundChunk, settings: Hashable = None
+        self,
+        engine: Engine,
+        pieces: Cut,
+        around: AroundChunk,
+        settings: Hashable = None,
+        home: torch.device | None = None,
     ) -> tuple[list[Any], LossInfo]:
         """Calls under other `settings`, as with an adapter off, are learnt about apart."""
 
@@ -242,7 +247,7 @@ class Call(Subject):
             with around(index):
                 return self(chunk)
 
-        return inference.outputs_of_chunks(engine, pieces, run, (self.kind(pieces), settings))
+        return inference.outputs_of_chunks(engine, pieces, run, (self.kind(pieces), settings), home)
 
     def prove_cut(self, comparison: Comparison) -> Verdict:
         trial, reference, rows = comparison.trial, comparison.reference, comparison.sample.pieces.rows

@@ -61,6 +61,7 @@ class Chunk:
         self.roots: list[Any] = []
         self.report: ProbeReport | None = None
         self.has_started = self.is_running = False
+        self._sent: list[Transfer] = []  # parts of the output
         self._variables = contextvars.copy_context()
         self._store: WeightGradStore | None = None  # of the backward turn that it is in
         self._deferred: dict[int, WeightGradStore] = {}  # by position; each is handed to its `W` turn
@@ -100,6 +101,10 @@ class Chunk:
         self._cursor.follow(run.route, number)
         return self._cursor
 
+    def await_output(self) -> None:
+        while self._sent:
+            self._sent.pop().arrive()
+
     def hand_over_output(self) -> tuple[Any, list[Tensor]]:
         """The output, and those of its tensors that need a gradient, which become the roots."""
         output, self.output = self.output, None
@@ -134,7 +139,7 @@ class Chunk:
         self._release_graph()
         self._deferred.clear()
         self.batch = self.output = None
-        self.inputs = []
+        self.inputs, self._sent = [], []
         self.observations.attributes = {}
         self.observations.changed.clear()
         self.observations.moments.clear()
@@ -155,6 +160,8 @@ class Chunk:
                 self.output, loss = call(self.index, batch)
             if recorder is not None:
                 self.report = recorder.finish(self.output, loss)
+            if run.step.home is not None:  # so that the copy hides behind the next chunks
+                self.output, self._sent = run.step.links.send_ahead(self.output, run.step.home)
             cursor.end_turn()
         if run.step.moves:
             context.activations.synchronize()
@@ -168,8 +175,9 @@ class Chunk:
     # Backward
 
     def _backward(self, run: RunConfig, seeds: Seeds) -> list[Turn]:
-        # A checkpoint of the model's own runs the code between layers again, and that may mix devices.
-        mixes_devices = run.step.moves and self._replays(run)
+        # The mode slows every operator down, so it is on only if a checkpoint's replay may need it.
+        seen = self.observations
+        mixes_devices = run.step.moves and (seen.mixes_in_checkpoint or seen.reentrant)
         try:
             with self._blamed(), self._context.entered(), auto_device(mixes_devices):
                 run.thread_state.apply()

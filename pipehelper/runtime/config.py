@@ -59,6 +59,7 @@ class StepConfig:
         casts: Whether autocast is on.
         fused: The weights whose gradients bypass autograd.
         shared: The weights that several workers hold.
+        home: Where a chunk sends its large outputs as soon as it has them, if anywhere.
     """
 
     modules: Mapping[weakref.ref[nn.Module], Layer | None]
@@ -71,6 +72,7 @@ class StepConfig:
     casts: bool = False
     fused: Container[Tensor] = ()
     shared: Container[Tensor] = ()
+    home: torch.device | None = None
 
     @cached_property
     def has_host_stage(self) -> bool:

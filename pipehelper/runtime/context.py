@@ -274,6 +274,10 @@ class ChunkContext:
         if self.layer is not None:
             self.observations.needs_device_mode[self.layer.name] = True
 
+    def note_mixed_devices(self) -> None:
+        """The device mode has had to act. If this is inside a checkpoint, it must be on for the replay."""
+        self.observations.mixes_in_checkpoint |= self.notice_checkpoint()
+
     def in_checkpoint(self) -> bool:
         """Whether this is inside one of the model's own checkpoints or its replay.
 

@@ -25,6 +25,7 @@ class Observations:
         reentrant: Whether one of those may run a backward pass of its own.
         restores_generators: Whether one of those may set the default generators without their locks.
         has_late_checkpoint: Whether one does so only because the step did not expect any checkpoint.
+        mixes_in_checkpoint: Whether code in one of those needed the device mode, as its replay then does.
         needs_device_mode: For each layer that it watched, whether that met another device's tensor.
         device_error: Whether a layer that it did not watch met one, and raised.
         changed: The changes to the model that it saw, in order.
@@ -44,6 +45,7 @@ class Observations:
     reentrant: bool = False
     restores_generators: bool = False
     has_late_checkpoint: bool = False
+    mixes_in_checkpoint: bool = False
     needs_device_mode: dict[str, bool] = field(default_factory=dict)
     device_error: bool = False
     changed: dict[Any, None] = field(default_factory=dict)

@@ -64,6 +64,7 @@ class Step:
     """Calls of equal `kind` are expected to take the same way through the model.
 
     `has_loss` says that `call` returns a mean loss, so that it matters what the mean is over.
+    `home` is where the outputs will be taken. Without gradients, large ones set out as their chunk ends.
     With `loop`, the chunks are the user's own batches, and not the parts of one.
     The constructor, `probe` and `run` raise `CarriedState` for a call that must not be cut. No gradient has
     been added by then, and a step with a loss does not raise it from `run` in a process group.
@@ -78,6 +79,7 @@ class Step:
         has_loss: bool,
         loop: Shared | None = None,
         slices: Slices | None = None,
+        home: torch.device | None = None,
     ) -> None:
         self.engine, self._call, self._has_loss, self._is_loop = engine, call, has_loss, loop is not None
         self._sequences, recomputed = slices or Slices()
@@ -123,6 +125,7 @@ class Step:
             casts=bool(state.autocast),
             fused=self._fused,
             shared=engine.installation.homes(only_shared=True),
+            home=None if state.grad or home is None or home.type == "cpu" else home,
         )
         is_wanted = engine.scheduler.wants_timings(self._kind, trains=has_loss and fuses and not slices)
         is_wanted |= is_cut and instrumentation.moves and not engine.facts.workloads.is_reviewed

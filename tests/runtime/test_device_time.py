@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from pipehelper import Pipeline, schedules
 from pipehelper.runtime.memory.links import Link
@@ -122,3 +123,19 @@ def test_a_second_model_keeps_the_devices_as_busy_as_a_second_call_does(accelera
         return replay(log, QUICK_HOST, lambda entry: float(bool(entry.flops))).makespan
 
     assert time_with(other) < 1.1 * time_with(model)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("check", [False, True])
+def test_large_outputs_travel_while_later_chunks_compute(virtual, check):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2**12)), torch.randn(4, 64, 8)
+    expected, x = model(x), x.to("vdev:0")
+    pipe = Pipeline(model, ["vdev:0", "vdev:1"], chunks=4, check=check, balance=[1, 1])
+    pipe(x)
+    with virtual.trace() as log:
+        found = pipe(x)
+    torch.testing.assert_close(found.cpu(), expected)
+    order = "".join(
+        "c" if e.kind == "copy" else "p" for e in log if e.nbytes >= 2**20 and (e.kind == "copy" or e.flops)
+    )
+    assert order == "pc" * 4 and found.device == x.device

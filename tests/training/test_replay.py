@@ -231,3 +231,20 @@ def test_activated_lora(devices, form):
         else:
             pipe(**batch).loss.backward()
         assert_same_gradients(model, reference, rtol=1e-4, atol=1e-6)
+
+
+def test_a_checkpoint_around_one_layer_is_replayed_without_the_device_mode(accelerators):
+    """The mode costs the host a tenth of a step."""
+    depths = []
+
+    def run(model, x):
+        for layer in model.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        x.register_hook(lambda _: depths.append(len(torch.overrides._get_current_function_mode_stack())))
+        return x
+
+    pipe = pipeline(Stack(layers_with(lambda: [nn.Tanh()]), run), accelerators[:2])
+    for _ in range(2):
+        depths.clear()
+        pipe.forward_backward(pairs(), squared_error)
+    assert depths == [0] * 4

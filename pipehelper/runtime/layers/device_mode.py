@@ -150,10 +150,10 @@ def _apply_function(cls: type, apply: Callable[..., Any], args: Any, kwargs: Any
 
 def _apply_gathered(context: ChunkContext, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with auto_device(False):
+        context.note_mixed_devices()  # if only to choose the current device
         operands = [x for x in operands_of(args, kwargs) if not _stays(x, "")]
         device = _device_for_function(context, operands)
         if moved := {id(x): context.activations.fetch(x, device) for x in operands if x.device != device}:
-            context.notice_checkpoint()
             context.note_device_mode_needed()
             args, kwargs = map_tensors(lambda x: moved.get(id(x), x), (args, kwargs))
     with torch.accelerator.device_index(device.index):  # Triton launches on the current device
@@ -203,6 +203,7 @@ def _call(context: ChunkContext, func: Callable[..., Any], args: Any, kwargs: di
         written = _written(func, name, args, kwargs)
         if name == _torch.PACK and not args[1].is_cpu:  # the lengths must be on the host, and we moved them
             args = (args[0], args[1].cpu(), *args[2:])
+            context.note_mixed_devices()
             context.note_device_mode_needed()
         if len(operands) > 1 and len({tensor.device for tensor in operands}) > 1:
             args, kwargs = _gather(context, name, operands, written, args, kwargs)
@@ -210,6 +211,8 @@ def _call(context: ChunkContext, func: Callable[..., Any], args: Any, kwargs: di
         args, kwargs = map_tensors(lambda tensor: _lower(context, tensor), (args, kwargs))
     if written is None:
         return func(*args, **kwargs)
+    if not _torch.in_custom_function():  # a replay may have to repeat the write on a copy too
+        context.note_mixed_devices()
     context.activations.before_write(written)
     result = func(*args, **kwargs)
     context.activations.synchronize()
@@ -238,7 +241,7 @@ def _gather(
     movable = [tensor for tensor in operands if not _stays(tensor, name)]
     if not movable:
         return args, kwargs
-    context.notice_checkpoint()  # its replay will need this mode too
+    context.note_mixed_devices()
     device = written.device if written is not None else _meeting_place(context, movable)
     moved = {
         id(tensor): context.activations.fetch(tensor, device) for tensor in movable if tensor.device != device
@@ -293,6 +296,7 @@ def _to(context: ChunkContext, args: Any, kwargs: dict[str, Any]) -> Tensor:
     is_real = not (tensor.is_meta or _torch.in_transform())
     if isinstance(where, torch.device) and where in context.config.devices and is_real:
         if tensor.device != where:
+            context.note_mixed_devices()
             send_gradients_home(context.config)
         tensor = context.activations.fetch(tensor, where)
     return tensor.to(*args[1:], **kwargs)

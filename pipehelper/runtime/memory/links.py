@@ -22,9 +22,11 @@ from torch.autograd.forward_ad import unpack_dual
 from pipehelper import _torch, batch
 from pipehelper._pickling import Stored
 from pipehelper._warn import warn
+from pipehelper.placement.devices import CPU
 from pipehelper.runtime.memory.aliases import is_plain
 
 _PROBE_ELEMENTS = 4096
+_LARGE = 2**20  # bytes
 # Apple's GPU has no `record_stream`, without which memory cannot be lent to a second stream.
 _WITHOUT_STREAMS = frozenset({"mps"})
 
@@ -153,6 +155,16 @@ class Links(Stored):
         moved = {key: move(tensor, target) for key, tensor in distinct.items()}
         return batch.map_tensors(lambda tensor: moved[id(tensor)], tree)
 
+    def send_ahead(self, tree: Any, target: torch.device) -> tuple[Any, list[Transfer]]:
+        """Start moving the large tensors of a nesting. They are usable once the transfers `arrive`."""
+        plain = (x for x in batch.tensors(tree) if is_plain(x) and not x.requires_grad)
+        large = {id(x): x for x in plain if x.nbytes >= _LARGE and x.device not in (target, CPU)}
+        transfers = {key: self.send([x], target) for key, x in large.items()}
+        copies = {key: transfer.copies()[0] for key, transfer in transfers.items()}
+        return batch.map_tensors(lambda x: copies.get(id(x), x), tree) if copies else tree, [
+            *transfers.values()
+        ]
+
     def carry(self, tensor: Tensor, target: torch.device) -> Tensor:
         """Move a weight for good. It ends in the compute stream's memory, and avoids a faulty link."""
         is_peer = tensor.device != target and "cpu" not in (tensor.device.type, target.type)
@@ -183,6 +195,10 @@ class Transfer:
         """Make the target wait for the copies now, ahead of `receive`."""
         self._state.arrive()
 
+    def copies(self) -> Sequence[Tensor]:
+        """The tensors on the target, which nothing may read before `arrive`."""
+        return self._state.copies
+
     def receive(self) -> Sequence[Tensor]:
         self._state.arrive()
         token, self._token = self._token, None
@@ -205,17 +221,17 @@ class _TransferState:
         self._has_gradient = [False] * len(tensors)
         self._being_read: list[Tensor] = []
         # Detached, because the two autograd nodes stand for the copy.
-        self._copies, self._arrival = link.start(
+        self.copies, self._arrival = link.start(
             [t.detach() if t.requires_grad else t for t in tensors], ready
         )
 
     def arrive(self) -> None:
         if self._arrival is not None:
-            self._link.finish(self._copies, self._arrival)
+            self._link.finish(self.copies, self._arrival)
             self._arrival = None
 
     def unpack(self) -> list[Tensor]:
-        copies, self._copies = self._copies, []
+        copies, self.copies = self.copies, []
         return copies
 
     def send_gradients(self, gradients: Sequence[Tensor | None]) -> None:
