@@ -17,6 +17,7 @@ from pipehelper.batch import tensors
 from pipehelper.runtime.context import ChunkContext
 from pipehelper.runtime.executor.cursor import ScheduleCursor
 from pipehelper.runtime.executor.executor import Cancelled, Outcome
+from pipehelper.runtime.executor.wakeups import FREE_THREADED, Sleeper, with_this_thread
 from pipehelper.runtime.layers.device_mode import auto_device
 from pipehelper.runtime.memory.gradients import WeightGradStore, backward_thread
 from pipehelper.runtime.memory.inputs import admit
@@ -52,6 +53,7 @@ class Chunk:
 
     _context: ChunkContext
     _cursor: ScheduleCursor
+    _owners: tuple[Sleeper, ...] = ()  # on free-threaded Python, the threads that made its tensors
 
     def __init__(self, index: int, batch: Any, rows: int) -> None:
         self.index, self.batch, self.rows = index, batch, rows
@@ -72,6 +74,8 @@ class Chunk:
         self._cursor = cursor = ScheduleCursor(run.route, number, marks=run.thread_state.grad)
         self._context = ChunkContext(run.step, self.observations, run.step.devices[0], cursor)
         self.has_started = True
+        if FREE_THREADED:
+            self._owners = with_this_thread(())
         self._variables.run(self._forward, run, call)
         if run.route.path is None:  # the probe has a single turn
             return Outcome([Turn(0, F, 0)])
@@ -81,6 +85,8 @@ class Chunk:
         return Outcome(over, then=(cursor.backward_turn(-1), partial(self.backward, run, seeds)))
 
     def backward(self, run: RunConfig, seeds: Seeds) -> Outcome:
+        if FREE_THREADED:
+            self._owners = with_this_thread(self._owners)
         return Outcome(self._variables.run(self._backward, run, seeds))
 
     def flush_weight_gradients(self, run: RunConfig, turn: Turn) -> Outcome:
@@ -89,6 +95,8 @@ class Chunk:
             timer, store = run.route.timer, self._deferred.pop(turn.stage)
             timing = None if timer is None else timer.start(turn, store.worker)
             store.flush(self._cursor.stop_if_cancelled)
+            for owner in self._owners:
+                owner.wake()
             if timer is not None and timing is not None:
                 timer.stop(timing)
         return Outcome([turn])
@@ -216,6 +224,8 @@ class Chunk:
                 over.append(Turn(turn.stage, W, turn.chunk))
         self._cursor.end_turn()
         self._context.end_backward()
+        for owner in self._owners:  # the worker's next turn counts on the memory that this one has freed
+            owner.wake()
         return over
 
     def _replays(self, run: RunConfig) -> bool:

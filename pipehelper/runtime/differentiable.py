@@ -11,6 +11,7 @@ from torch import Tensor
 from pipehelper import _torch
 from pipehelper.batch import map_tensors
 from pipehelper.runtime.chunk import Chunk, Seeds
+from pipehelper.runtime.executor.wakeups import FREE_THREADED
 from pipehelper.runtime.step import Step
 
 
@@ -54,7 +55,10 @@ class _Owner:
             self._seeds.clear()
 
     def __del__(self) -> None:
+        has_garbage = FREE_THREADED and bool(self.step.chunks)
         self.step.close()
+        if has_garbage:
+            self.step.engine.pool.free_dropped()
 
 
 class _Call(torch.autograd.Function):

@@ -16,6 +16,7 @@ from torch import nn
 from pipehelper.placement import Plan, Spread, place, spread_of
 from pipehelper.runtime import balance
 from pipehelper.runtime.executor.threads import ThreadPool
+from pipehelper.runtime.executor.wakeups import FREE_THREADED
 from pipehelper.runtime.instrument.install import Installation
 from pipehelper.runtime.interrupts import restoring_thread_state
 from pipehelper.runtime.layers import generators
@@ -98,6 +99,8 @@ class Engine:
                 finally:
                     if self._closed:
                         self.pool.close()
+                    elif FREE_THREADED:
+                        self.pool.free_dropped()
 
         # In a context of its own, so that no interrupt can leave `_stepping` set for the caller.
         return contextvars.copy_context().run(restoring_thread_state, run, self.plan.devices)

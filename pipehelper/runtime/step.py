@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import sys
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -254,8 +252,6 @@ class Step:
                 self.engine.facts.note_device_error()
             self.close()
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
-            if "free-threading" in sys.version:
-                gc.collect()  # there, an object that one thread drops may wait for the thread that made it
             raise
 
     def _run_alone(self, chunk: Chunk, meter: WorkMeter | None = None) -> None:

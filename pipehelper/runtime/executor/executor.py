@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from pipehelper.runtime.executor.threads import ThreadPool
+from pipehelper.runtime.executor.wakeups import receive
 from pipehelper.schedules import Schedule, Turn
 
 _SIGNAL_CHECK = 0.1  # seconds; a wait that never woke would miss a Ctrl-C that another thread received
@@ -57,7 +58,7 @@ class Executor:
         self._over: set[Turn] = set()  # turns that were given up before they were due
         self._jobs: dict[Turn, Job] = {}
         self._due: deque[Job] = deque()
-        self._waiting: dict[Turn, threading.Lock] = {}
+        self._waiting: dict[Turn, SimpleQueue[None]] = {}
         self._free_slots: list[int] = []
         self._under_way = 0
         self._progress = 0
@@ -101,12 +102,11 @@ class Executor:
             self._give_up(over)
             waiter = None
             if self._orders[self._placement[turn.stage]][0] != turn:
-                waiter = self._waiting[turn] = threading.Lock()
-                waiter.acquire()
+                waiter = self._waiting[turn] = SimpleQueue()
             if self._due or waiter is not None:
                 self._dispatch()
         if waiter is not None:
-            waiter.acquire()
+            receive(waiter)
             if self.cancelled:
                 raise Cancelled
 
@@ -174,7 +174,7 @@ class Executor:
         if not order:
             return
         if (waiter := self._waiting.pop(order[0], None)) is not None:
-            waiter.release()
+            waiter.put(None)
         elif (job := self._jobs.pop(order[0], None)) is not None:
             self._due.append(job)
 
@@ -195,7 +195,7 @@ class Executor:
             return
         self.cancelled, self._error = True, error
         while self._waiting:
-            self._waiting.popitem()[1].release()
+            self._waiting.popitem()[1].put(None)
         self._callbacks.put(None)
 
     def _report(self) -> str:

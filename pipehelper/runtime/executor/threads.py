@@ -9,6 +9,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from pipehelper import _torch
+from pipehelper.runtime.executor.wakeups import receive, wake_in_rounds
 
 _Inbox = SimpleQueue[Callable[[], None] | None]
 
@@ -46,6 +47,16 @@ class ThreadPool:
         for idle in self._draining:
             idle.wait(None if deadline is None else max(0.0, deadline - time.monotonic()))
 
+    def free_dropped(self) -> None:
+        """On free-threaded Python: wait until the threads have freed what others have dropped.
+
+        A finalizer may call this at any time. During a run it does nothing, as the end of that call will.
+        """
+        inboxes = dict(self._threads)
+        is_idle = self._cancel is None and not self.is_stuck and threading.current_thread() not in inboxes
+        if is_idle and self._process == os.getpid():
+            wake_in_rounds(list(inboxes.values()))
+
     @property
     def is_stuck(self) -> bool:
         """Whether a thread is still inside a step that was abandoned."""
@@ -76,6 +87,6 @@ class ThreadPool:
 
 
 def _serve(inbox: _Inbox) -> None:
-    while (task := inbox.get()) is not None:
+    while (task := receive(inbox)) is not None:
         task()
         del task  # an idle thread must not keep the last step alive

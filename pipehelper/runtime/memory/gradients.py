@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from pipehelper import _torch
+from pipehelper.runtime.executor.wakeups import FREE_THREADED
 from pipehelper.runtime.memory.accumulators import Accumulator, OwnHook, can_bypass_autograd
 from pipehelper.runtime.memory.links import Links
 
@@ -78,7 +79,7 @@ class Gradients:
     @torch.no_grad()
     def flush_to_grad(self) -> None:
         """Leave everything in `.grad`."""
-        self._adopted.clear()
+        adopted, self._adopted = self._adopted, {}
         needs_copy: dict[Tensor, bool] = {}
         for own in self._buffers:
             for parameter, buffers in own.items():
@@ -88,6 +89,8 @@ class Gradients:
             parts = sorted(self.parts(parameter), key=lambda part: part.layout is not torch.strided)
             for own in self._buffers:
                 own.pop(parameter, None)
+            if FREE_THREADED and parts and parameter.grad is None and parameter not in adopted:
+                parts[0] = parts[0].detach()  # a tensor of this thread's, which `zero_grad` frees at once
             if parts:
                 parameter.grad = total = self._links.move(parts.pop(0), parameter.device)
             while parts:
