@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import logging
 import sys
@@ -12,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from contextvars import ContextVar
 from functools import cache, partial
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -427,7 +428,8 @@ _NAMES_OF_A_REPLAY = frozenset({"enable_grad", "set_grad_enabled", "fork_rng", "
 def clear_frames(error: BaseException) -> None:
     """Free what the frames of an error, and of those that led to it, hold on to.
 
-    A cleared frame still holds its function's closure. In the replay of a checkpoint that has the inputs.
+    A cleared frame still holds its function's closure. That has the inputs in the replay of a checkpoint,
+    and in the call of a module with hooks.
     """
     seen: list[BaseException] = []
     cause: BaseException | None = error
@@ -442,8 +444,19 @@ def clear_frames(error: BaseException) -> None:
             with suppress(RuntimeError):  # the frame is still running
                 frame.clear()
                 len(frame.f_locals)  # before Python 3.13 this is a copy, which reading brings up to date
+                _clear_call_with_hooks(frame)
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
+
+
+def _clear_call_with_hooks(frame: FrameType) -> None:
+    if frame.f_code.co_qualname != "Module._call_impl.<locals>.inner":
+        return
+    for function in gc.get_referents(frame):
+        if type(function) is FunctionType and function.__code__ is frame.f_code:
+            for name, cell in zip(frame.f_code.co_freevars, function.__closure__ or (), strict=True):
+                if name in ("args", "kwargs", "result"):
+                    cell.cell_contents = None
 
 
 def _is_replay(code: CodeType) -> bool:

@@ -19,7 +19,9 @@ def connect(step: Step) -> list[Any]:
     """The outputs of a step whose forwards have run, joined to the caller's graph. It takes over the step."""
     outputs, results = [], []
     for chunk in step.chunks:
-        output, differentiable = chunk.hand_over_output()
+        # If the caller's thread owned the roots, it would keep the graph while it waits for autograd's.
+        take = chunk.hand_over_output
+        output, differentiable = step.engine.pool.call(take) if FREE_THREADED else take()
         outputs.append(output)
         results += differentiable
     if not results:

@@ -22,6 +22,7 @@ from pipehelper.runtime.executor.cursor import Route
 from pipehelper.runtime.executor.executor import Executor, Job
 from pipehelper.runtime.executor.thread_state import ThreadState
 from pipehelper.runtime.executor.timer import TurnTimer, TurnTiming
+from pipehelper.runtime.executor.wakeups import FREE_THREADED
 from pipehelper.runtime.jobs import first_jobs, seeds_after, with_last_turns
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.batch_norm import update_running_statistics
@@ -202,7 +203,9 @@ class Step:
             raise
         finally:
             self._config.parameters.clear()
-            self.gradients.flush_to_grad()
+            flushed = self.gradients.flush_to_grad()
+            if FREE_THREADED and not engine.pool.is_stuck:  # so that `zero_grad` frees them at once
+                engine.pool.disown([parameter.grad for parameter in flushed])
             engine.links.fence()
             if not engine.pool.is_stuck:  # a stuck thread might hold a generator for ever
                 missed = watch.finish([chunk.observations for chunk in chunks], backward)

@@ -145,7 +145,7 @@ def test_out_of_memory_anywhere_frees_everything(virtual, accelerators, schedule
                 break
             except torch.OutOfMemoryError:
                 bench.model.zero_grad()
-            assert [torch.accelerator.memory_allocated(index) for index in range(2)] == idle
+                assert [torch.accelerator.memory_allocated(index) for index in range(2)] == idle
     assert after > 20
     bench.check_recovery()
 

@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import threading
+import weakref
 
 import pytest
 import torch
@@ -58,3 +60,33 @@ def test_a_long_run_of_changing_shapes_stays_flat(virtual, accelerators):
         gc.enable()
     assert [torch.accelerator.memory_allocated(index) for index in range(2)] == memory
     assert len(worker_threads() - threads) <= 1
+
+
+@pytest.mark.parametrize("differentiable", [False, True])
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_zero_grad_frees_the_gradients_at_once(virtual, accelerators, differentiable, accumulated):
+    """Workers make them, and on free-threaded Python a tensor may wait for the thread that made it."""
+    model, batch = support.LanguageModel(2), support.tokens()
+    pipe = Pipeline(model, accelerators[:2], chunks=2, schedule="zb-h1")
+    idle = [torch.accelerator.memory_allocated(index) for index in range(2)]
+    for _ in range(accumulated):
+        if differentiable:
+            support.language_loss(pipe, batch).backward()
+        else:
+            pipe.forward_backward(batch, support.language_loss)
+    model.zero_grad()
+    assert [torch.accelerator.memory_allocated(index) for index in range(2)] == idle
+
+
+def test_idle_workers_free_what_the_user_drops():
+    model, kept, freed = support.mlp(), [], threading.Event()
+    pipe = Pipeline(model, ["cpu", "cpu"], chunks=2)
+
+    def compute_loss(model, batch):
+        kept.append(torch.zeros(1))
+        return support.squared_error(model, batch)
+
+    pipe.forward_backward(support.pairs(4), compute_loss)
+    weakref.finalize(kept[-1], freed.set)
+    kept.clear()
+    assert freed.wait(20)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from pipehelper.runtime.executor.wakeups import FREE_THREADED
 from tests.support import LanguageModel, language_loss, pairs, squared_error, tokens
 from tests.training.tools import Apply, layers_with, pipeline
 
@@ -75,4 +76,6 @@ def test_deferred_weight_gradients_free_their_activations_as_they_go(devices, re
         assert result.loss.grad_fn is None
         return max(alive)
 
-    assert 1 < most_alive(16) <= 2 * 2  # two layers, and two chunks in flight
+    # Without a GIL a tensor is freed by the thread that made it, which may be inside an operator.
+    late = 2 if FREE_THREADED else 0
+    assert 1 < most_alive(16) <= 2 * 2 + late  # two layers, and two chunks in flight

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from pipehelper import _torch
 from pipehelper.runtime.executor.wakeups import receive, wake_in_rounds
 
+T = TypeVar("T")
 _Inbox = SimpleQueue[Callable[[], None] | None]
 
 
@@ -29,7 +33,7 @@ class ThreadPool:
             inbox: _Inbox = SimpleQueue()
             # Daemons, because Python joins other threads before it runs the exit hook that stops them.
             thread = threading.Thread(target=_serve, args=(inbox,), name=f"pipehelper-{slot}", daemon=True)
-            thread.start()
+            contextvars.Context().run(thread.start)  # or it may inherit this call's variables, for good
             self._threads.append((thread, inbox))
         self._threads[slot][1].put(task)
 
@@ -46,6 +50,21 @@ class ThreadPool:
         deadline = None if timeout is None else time.monotonic() + timeout
         for idle in self._draining:
             idle.wait(None if deadline is None else max(0.0, deadline - time.monotonic()))
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Between runs: call `function` on one of the threads, which so owns the objects that it makes."""
+        return self._call_on([0], function)[0]
+
+    def disown(self, objects: Sequence[object]) -> None:
+        """Between runs, on free-threaded Python: let any thread free these, whichever of ours made them.
+
+        An owner gives an object up once other threads have dropped more references to it than they took. So
+        each thread takes a spare one, and another drops it.
+        """
+        if objects:
+            for spares in self._call_on(range(len(self._threads)), partial(list, objects)):
+                spares.clear()
+            self.call(list(objects).clear)
 
     def free_dropped(self) -> None:
         """On free-threaded Python: wait until the threads have freed what others have dropped.
@@ -84,6 +103,23 @@ class ThreadPool:
         for thread, _ in threads:
             if thread is not threading.current_thread():
                 thread.join(0.1 if self.is_stuck else None)
+
+    def _call_on(self, slots: Sequence[int], function: Callable[[], T]) -> list[T]:
+        answers: SimpleQueue[Any] = SimpleQueue()
+
+        def task() -> None:
+            try:
+                answers.put(function())
+            except BaseException as error:
+                answers.put(error)
+
+        for slot in slots:
+            self.post(slot, task)
+        results = [answers.get() for _ in slots]
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results
 
 
 def _serve(inbox: _Inbox) -> None:

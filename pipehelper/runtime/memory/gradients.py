@@ -77,9 +77,9 @@ class Gradients:
         return parts
 
     @torch.no_grad()
-    def flush_to_grad(self) -> None:
-        """Leave everything in `.grad`."""
-        adopted, self._adopted = self._adopted, {}
+    def flush_to_grad(self) -> Iterable[Tensor]:
+        """Leave everything in `.grad`. Returns the parameters concerned."""
+        self._adopted.clear()
         needs_copy: dict[Tensor, bool] = {}
         for own in self._buffers:
             for parameter, buffers in own.items():
@@ -89,12 +89,11 @@ class Gradients:
             parts = sorted(self.parts(parameter), key=lambda part: part.layout is not torch.strided)
             for own in self._buffers:
                 own.pop(parameter, None)
-            if FREE_THREADED and parts and parameter.grad is None and parameter not in adopted:
-                parts[0] = parts[0].detach()  # a tensor of this thread's, which `zero_grad` frees at once
             if parts:
                 parameter.grad = total = self._links.move(parts.pop(0), parameter.device)
             while parts:
                 total.add_(self._links.move(parts.pop(0), parameter.device))
+        return needs_copy
 
 
 @dataclass(slots=True)
@@ -157,7 +156,10 @@ class WeightGradStore:
         self._deferred.reverse()
         while self._deferred:
             stop_if_cancelled()
-            self.put(self._deferred.pop())
+            self.put(self._deferred[-1])
+            if FREE_THREADED:  # or the activation would wait for two owners to run, one after the other
+                del self._deferred[-1].x
+            del self._deferred[-1]
 
 
 class _Thread(threading.local):
