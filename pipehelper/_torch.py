@@ -644,11 +644,13 @@ def intercept_checkpoints(change: Callable[[Callable[..., Any], bool], tuple[Any
     module: Any = torch.utils.checkpoint
     name = "_checkpoint_without_reentrant_generator"
     name += "_impl" * hasattr(module, f"{name}_impl")  # from torch 2.14 on
-    setattr(module, name, offered(getattr(module, name)))
-    module.CheckpointFunction.apply = staticmethod(offered(module.CheckpointFunction.apply))
+    with _checkpoints_lock:  # or two threads might wrap the same function, and one change would be lost
+        setattr(module, name, offered(getattr(module, name)))
+        module.CheckpointFunction.apply = staticmethod(offered(module.CheckpointFunction.apply))
 
 
 _PRESERVES = "preserve_rng_state"
+_checkpoints_lock = threading.Lock()
 
 
 @cache

@@ -73,7 +73,8 @@ class Accumulator:
             if self._registered == _torch.hooks_registered():
                 return True
             self._tables = self._look()
-        return all(isinstance(hook, OwnHook) for table in self._tables for hook in list(table.values()))
+        # Another chunk may be adding a hook, and without a GIL only a plain dict is read at once.
+        return all(isinstance(hook, OwnHook) for table in self._tables for hook in list(dict.values(table)))
 
     def _look(self) -> list[dict[int, Any]]:
         return _torch.accumulator_hook_tables(self.parameter, OwnHook())

@@ -151,12 +151,14 @@ class _EndOfBackward:
 
     def __init__(self, hook: StreamWeights, streamer: Streamer) -> None:
         self._hook, self._streamer = hook, streamer
+        self._has_run = False
 
     def __call__(self) -> None:
         self._hook.after_backward()
         with self._streamer.running():
-            pass
+            self._has_run = True
 
     def __del__(self) -> None:
-        self._hook.after_backward()
-        self._streamer.close()
+        if not self._has_run:  # on free-threaded Python this may come as late as the next backward pass
+            self._hook.after_backward()
+            self._streamer.close()

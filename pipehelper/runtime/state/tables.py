@@ -36,11 +36,16 @@ class Slots(MutableMapping[str, Any]):
         return sum(key in self for key in self._members)
 
 
-def contents(live: Any) -> Any:
+def contents(live: Any, retries: int = 100) -> Any:
     """A plain dict or list of what a table holds. It is made at once, as another thread may be writing."""
-    if isinstance(live, dict):
-        return live.copy() if type(live) is dict else dict(list(_base_of(live).items(live)))
-    return dict(live) if isinstance(live, Slots) else list(live)
+    try:
+        if isinstance(live, dict):
+            return live.copy() if type(live) is dict else dict(list(_base_of(live).items(live)))
+        return dict(live) if isinstance(live, Slots) else list(live)
+    except (RuntimeError, KeyError):  # without a GIL, a write can interrupt a deque or an OrderedDict
+        if not retries:
+            raise
+    return contents(live, retries - 1)
 
 
 def look_up(table: Any, key: Any) -> Any:

@@ -205,7 +205,8 @@ class View:
     def _note_visit(self, context: ChunkContext) -> Visit:
         history = self.history
         if not history.rule.is_private:
-            history.is_spoilt |= self.number < history.last_user
+            if self.number < history.last_user:  # `|=` could undo another thread's write
+                history.is_spoilt = True
             history.last_user = self.number
         self.visits.add(visit := visit_of(context))
         return visit
