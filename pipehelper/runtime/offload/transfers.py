@@ -5,6 +5,7 @@ A copy of pageable memory blocks its thread, and must not stop the one that laun
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -17,6 +18,7 @@ class TransferQueue:
     def __init__(self, stream: torch.Stream) -> None:
         self._stream = stream
         self._thread: ThreadPoolExecutor | None = None
+        self._errors: list[BaseException] = []
 
     def submit(self, job: Callable[[], None]) -> Future[torch.Event]:
         def run(ready: torch.Event) -> torch.Event:
@@ -31,7 +33,11 @@ class TransferQueue:
 
     def finish(self, job: Future[torch.Event]) -> None:
         """Make the device wait for a job's copies. The host waits only until they are queued."""
-        self._compute().wait_event(job.result())
+        try:
+            self._compute().wait_event(job.result())
+        except BaseException as error:
+            self._errors.append(error)
+            raise
 
     def close(self) -> None:
         """Drop the jobs that have not begun, and wait for the others."""
@@ -40,6 +46,8 @@ class TransferQueue:
             self._stream.synchronize()  # the caller may change the host's weights next
             self._compute().wait_stream(self._stream)
             self._thread = None
+        while self._errors:  # a job holds its error, whose frames hold the job and its gradients
+            traceback.clear_frames(self._errors.pop().__traceback__)
 
     def _compute(self) -> torch.Stream:
         return torch.accelerator.current_stream(self._stream.device)
