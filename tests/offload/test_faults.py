@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -82,6 +83,28 @@ def test_ctrl_c_during_a_transfer(bench, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             bench.step()
         bench.assert_recovers()
+
+
+def test_ctrl_c_as_a_transfers_thread_starts_leaves_no_copy_running(accelerators, monkeypatch):
+    """The copy would write to memory that has been freed."""
+    bench, began, ended = Bench(accelerators[:2], "direct"), threading.Event(), threading.Event()
+
+    def start_and_interrupt(thread, start=threading.Thread.start):
+        start(thread)
+        began.wait(0.3)
+        raise KeyboardInterrupt
+
+    def slow_upload(_):
+        began.set()
+        time.sleep(0.3)
+        ended.set()
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", start_and_interrupt)
+        patch.setattr(Mirror, "upload", slow_upload)
+        bench.step()
+    assert ended.is_set() or not began.is_set()
+    bench.assert_recovers()
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -28,7 +28,10 @@ class TransferQueue:
                 job()
             return self._stream.record_event()
 
-        self._thread = self._thread or ThreadPoolExecutor(1, "pipehelper-transfer")
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, "pipehelper-transfer")
+            # After Ctrl-C during a thread's start, `close` would free memory under that thread's first job.
+            self._thread.submit(int)
         return self._thread.submit(run, self._compute().record_event())
 
     def finish(self, job: Future[torch.Event]) -> None:
