@@ -33,6 +33,9 @@ def connect(step: Step) -> list[Any]:
     owner = _Owner(step, parameters)
     connected = _Call.apply(owner, results, anchor, *given, *parameters)
     connected[0].grad_fn.register_prehook(owner.take_gradients)
+    if FREE_THREADED:
+        # Whoever first looks at a parameter's node owns it, and a thread of autograd's would keep the weight.
+        _ = connected[0].grad_fn.next_functions
     stand_ins = {id(result): tensor for result, tensor in zip(results, connected, strict=True)}
     return [map_tensors(lambda t: stand_ins.get(id(t), t), output, caches=True) for output in outputs]
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import queue
+import threading
 import types
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from pipehelper.runtime.state.saved import SavedState
+from pipehelper.runtime.state.tables import contents
 from pipehelper.runtime.state.writes import SMALL
 
 
@@ -121,3 +123,23 @@ def test_a_quantised_layer_works_after_its_first_call_is_undone():
         first = layer(x)
     saved.restore()
     assert torch.equal(layer(x), first)
+
+
+@pytest.mark.parametrize("kind", [collections.deque, collections.OrderedDict.fromkeys])
+def test_a_table_is_read_while_another_thread_writes_to_it(kind):
+    table, done = kind(range(50)), threading.Event()
+
+    def write():
+        while not done.is_set():
+            if isinstance(table, collections.deque):
+                table.rotate()
+            else:
+                table["passing"] = None
+                del table["passing"]
+
+    (writer := threading.Thread(target=write)).start()
+    try:
+        assert all(len(contents(table)) >= 50 for _ in range(20_000))
+    finally:
+        done.set()
+        writer.join()

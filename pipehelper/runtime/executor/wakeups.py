@@ -6,7 +6,7 @@ is queued for its owner, which frees it when it next runs Python code. So owners
 
 from __future__ import annotations
 
-import sysconfig
+import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))  # turning its GIL on changes none of this
+FREE_THREADED = "free-threading" in sys.version  # turning its GIL on changes none of this
 
 _NAP = 0.1  # seconds; nothing tells a worker that the user has dropped something of its making
 _PATIENCE = 1.0  # seconds; a finalizer on the woken thread might be waiting for the one that woke it
