@@ -68,6 +68,15 @@ def pytest_runtest_makereport():
     return optional.forbid_skip_in_ci((yield))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        optional.skip_if_absent(error.name)
+        raise
+
+
 def pytest_itemcollected(item):
     """Mark the tests that `--devices` moves to real cards, and skip those that need more than it names."""
     fixtures = getattr(item, "fixturenames", ())

@@ -1,5 +1,6 @@
 """Packages that a machine may lack. Their tests skip, except with ``CI=true``, where they fail."""
 
+import importlib.util
 import os
 
 import pytest
@@ -15,11 +16,16 @@ class Module(pytest.Module):
         try:
             return super().collect()
         except self.CollectError as error:
-            name = error.__cause__.name if isinstance(error.__cause__, ModuleNotFoundError) else None
-            # A dotted name means that the package is there, and that the test is wrong about it.
-            if name and "." not in name and name not in _OURS:
-                pytest.skip(f"{_ABSENT} {name!r}: {error.__cause__}")
+            if isinstance(error.__cause__, ModuleNotFoundError):
+                skip_if_absent(error.__cause__.name)
             raise
+
+
+def skip_if_absent(name):
+    """Given the name of a module that could not be imported."""
+    # A dotted name means that the package is there, and that the test is wrong about it.
+    if name and "." not in name and name not in _OURS and importlib.util.find_spec(name) is None:
+        pytest.skip(f"{_ABSENT} {name!r}")
 
 
 def forbid_skip_in_ci(report):

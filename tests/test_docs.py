@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.optional import skip_if_absent
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)``` ?(?:python|py)\b[^\n]*\n(?P<code>.*?)^\1```", re.MULTILINE | re.DOTALL)
 SECONDS_PER_PAGE = 120
@@ -72,6 +74,8 @@ def failures(request, tmp_path_factory, run_python):
 @pytest.mark.parametrize("page", SCRIPTS)
 def test_page(page, failures):
     if failures[page]:
+        for name in re.findall(r"^ModuleNotFoundError: No module named '(.*)'", failures[page], re.MULTILINE):
+            skip_if_absent(name)
         pytest.fail(failures[page], pytrace=False)
 
 
