@@ -7,7 +7,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -62,7 +61,7 @@ class ThreadPool:
         each thread takes a spare one, and another drops it.
         """
         if objects:
-            for spares in self._call_on(range(len(self._threads)), partial(list, objects)):
+            for spares in self._call_on(range(len(self._threads)), lambda: list(objects)):
                 spares.clear()
             self.call(list(objects).clear)
 

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from pipehelper import _torch
-from pipehelper.runtime.executor.wakeups import FREE_THREADED
 from pipehelper.runtime.memory.accumulators import Accumulator, OwnHook, can_bypass_autograd
 from pipehelper.runtime.memory.links import Links
 
@@ -156,10 +155,7 @@ class WeightGradStore:
         self._deferred.reverse()
         while self._deferred:
             stop_if_cancelled()
-            self.put(self._deferred[-1])
-            if FREE_THREADED:  # or the activation would wait for two owners to run, one after the other
-                del self._deferred[-1].x
-            del self._deferred[-1]
+            self.put(self._deferred.pop())
 
 
 class _Thread(threading.local):
