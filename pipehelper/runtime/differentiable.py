@@ -11,6 +11,7 @@ from torch import Tensor
 from pipehelper import _torch
 from pipehelper.batch import map_tensors
 from pipehelper.runtime.chunk import Chunk, Seeds
+from pipehelper.runtime.executor.wakeups import FREE_THREADED
 from pipehelper.runtime.step import Step
 
 
@@ -18,7 +19,9 @@ def connect(step: Step) -> list[Any]:
     """The outputs of a step whose forwards have run, joined to the caller's graph. It takes over the step."""
     outputs, results = [], []
     for chunk in step.chunks:
-        output, differentiable = chunk.hand_over_output()
+        # If the caller's thread owned the roots, it would keep the graph while it waits for autograd's.
+        take = chunk.hand_over_output
+        output, differentiable = step.engine.pool.call(take) if FREE_THREADED else take()
         outputs.append(output)
         results += differentiable
     if not results:
@@ -30,6 +33,9 @@ def connect(step: Step) -> list[Any]:
     owner = _Owner(step, parameters)
     connected = _Call.apply(owner, results, anchor, *given, *parameters)
     connected[0].grad_fn.register_prehook(owner.take_gradients)
+    if FREE_THREADED:
+        # Whoever first looks at a parameter's node owns it, and a thread of autograd's would keep the weight.
+        _ = connected[0].grad_fn.next_functions
     stand_ins = {id(result): tensor for result, tensor in zip(results, connected, strict=True)}
     return [map_tensors(lambda t: stand_ins.get(id(t), t), output, caches=True) for output in outputs]
 
@@ -54,7 +60,10 @@ class _Owner:
             self._seeds.clear()
 
     def __del__(self) -> None:
+        has_garbage = FREE_THREADED and bool(self.step.chunks)
         self.step.close()
+        if has_garbage:
+            self.step.engine.pool.free_dropped()
 
 
 class _Call(torch.autograd.Function):

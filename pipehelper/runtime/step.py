@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import sys
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -24,6 +22,7 @@ from pipehelper.runtime.executor.cursor import Route
 from pipehelper.runtime.executor.executor import Executor, Job
 from pipehelper.runtime.executor.thread_state import ThreadState
 from pipehelper.runtime.executor.timer import TurnTimer, TurnTiming
+from pipehelper.runtime.executor.wakeups import FREE_THREADED
 from pipehelper.runtime.jobs import first_jobs, seeds_after, with_last_turns
 from pipehelper.runtime.layers import generators
 from pipehelper.runtime.layers.batch_norm import update_running_statistics
@@ -208,7 +207,9 @@ class Step:
             raise
         finally:
             self._config.parameters.clear()
-            self.gradients.flush_to_grad()
+            flushed = self.gradients.flush_to_grad()
+            if FREE_THREADED and not engine.pool.is_stuck:  # so that `zero_grad` frees them at once
+                engine.pool.disown([parameter.grad for parameter in flushed])
             engine.links.fence()
             if not engine.pool.is_stuck:  # a stuck thread might hold a generator for ever
                 missed = watch.finish([chunk.observations for chunk in chunks], backward)
@@ -258,8 +259,6 @@ class Step:
                 self.engine.facts.note_device_error()
             self.close()
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a retry needs the room
-            if "free-threading" in sys.version:
-                gc.collect()  # there, an object that one thread drops may wait for the thread that made it
             raise
 
     def _run_alone(self, chunk: Chunk, meter: WorkMeter | None = None) -> None:

@@ -76,8 +76,8 @@ class Gradients:
         return parts
 
     @torch.no_grad()
-    def flush_to_grad(self) -> None:
-        """Leave everything in `.grad`."""
+    def flush_to_grad(self) -> Iterable[Tensor]:
+        """Leave everything in `.grad`. Returns the parameters concerned."""
         self._adopted.clear()
         needs_copy: dict[Tensor, bool] = {}
         for own in self._buffers:
@@ -92,6 +92,7 @@ class Gradients:
                 parameter.grad = total = self._links.move(parts.pop(0), parameter.device)
             while parts:
                 total.add_(self._links.move(parts.pop(0), parameter.device))
+        return needs_copy
 
 
 @dataclass(slots=True)
