@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+from benchmarks import host_bound
 from benchmarks.speed import check, compare, emulated
 from benchmarks.speed.cli import main
 from benchmarks.speed.processes import Processes
@@ -167,3 +168,8 @@ def test_a_file_that_holds_something_else_is_left_alone(results, capsys):
         main(["emulated", "--json", str(results)])
     assert "does not hold results" in capsys.readouterr().err
     assert results.read_text() == '{"name": "mine"}'
+
+
+def test_the_step_that_the_host_limits_gets_a_figure(capsys):
+    host_bound.main(["--layers", "2", "--workers", "2", "--chunks", "2", "--rounds", "1"])
+    assert "of the loop's" in capsys.readouterr().out

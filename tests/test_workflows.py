@@ -34,7 +34,7 @@ def test_a_trainer_and_a_checked_call_run_on_simulated_gpus(capsys, monkeypatch)
 
 def test_a_wrong_result_is_no_figure(monkeypatch):
     def doubled(setup):
-        contest = cli.training.padded(setup)
+        contest = cli.training.padded_loop(setup)
         ours = contest.ours._replace(once=lambda: [(name, 2 * x) for name, x in contest.ours.once()])
         return contest._replace(ours=ours)
 

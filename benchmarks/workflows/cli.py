@@ -19,7 +19,14 @@ from pipehelper.schedules import NAMES
 
 WORKFLOWS = {
     each.__name__: each
-    for each in (training.sft, training.dpo, training.padded, inference.scoring, inference.sampling)
+    for each in (
+        training.sft,
+        training.dpo,
+        training.padded,
+        training.padded_loop,
+        inference.scoring,
+        inference.sampling,
+    )
 }
 _SIZES = ("width", "layers", "length")
 

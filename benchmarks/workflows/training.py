@@ -39,10 +39,16 @@ def dpo(setup: Setup) -> Contest:
 
 
 def padded(setup: Setup) -> Contest:
-    """A loop of one's own, on 16 rows that are 40% padding. Half of each row's tokens are a masked prompt."""
-    model, columns = setup.llama(), torch.arange(setup.length)
-    lengths = (torch.linspace(0.2, 1, 16) * setup.length).round()[torch.randperm(16), None]
-    ids = torch.randint(2, model.config.vocab_size, (16, setup.length)) * (columns < lengths)
+    """TRL's SFT with LoRA on one batch of 16 rows, of which 40% is padding and half of the rest a prompt."""
+    halves = [length // 2 for length in _lengths(setup).tolist()]
+    rows = {"prompt": list(map(text, halves)), "completion": [text(half - 1) for half in halves]}
+    return _trainers(setup, trl.SFTTrainer, trl.SFTConfig, rows, dropout=0.0, batch=_WINDOW)
+
+
+def padded_loop(setup: Setup) -> Contest:
+    """A full fine-tune on such a batch, in a loop of one's own."""
+    model, columns, lengths = setup.llama(), torch.arange(setup.length), _lengths(setup)[:, None]
+    ids = torch.randint(2, model.config.vocab_size, (_WINDOW, setup.length)) * (columns < lengths)
     labels = ids.masked_fill((columns >= lengths) | (columns < lengths / 2), -100)
     batch = {"input_ids": ids, "attention_mask": (columns < lengths).long(), "labels": labels}
     mapped, pipe = setup.device_mapped(model), Pipeline(model, setup.devices, check=True, **setup.options)
@@ -56,6 +62,10 @@ def padded(setup: Setup) -> Contest:
         pipe.forward_backward(batch)
 
     return Contest(_own_loop(stock, mapped), _own_loop(ours, model), model)
+
+
+def _lengths(setup: Setup) -> torch.Tensor:
+    return (torch.linspace(0.2, 1, _WINDOW) * setup.length).round().long()[torch.randperm(_WINDOW)]
 
 
 def _own_loop(step: Callable[[], None], model: nn.Module) -> Run:
@@ -82,16 +92,24 @@ def _trainers_loop(trainer: Any) -> Run:
     return Run(once, lambda steps, after_each: train(steps, "on_step_end", after_each))
 
 
-def _trainers(setup: Setup, kind: type, config: type, rows: dict[str, list[str]], dropout: float) -> Contest:
+def _trainers(
+    setup: Setup, kind: type, config: type, rows: dict[str, list[str]], dropout: float, batch: int = 1
+) -> Contest:
     datasets.disable_progress_bars()
 
     def build(model: nn.Module) -> Any:
         torch.manual_seed(1)
-        steps = {"max_steps": 1, "per_device_train_batch_size": 1, "gradient_accumulation_steps": _WINDOW}
+        steps = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": _WINDOW // batch}
         quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": []}
         kinds = {"bf16": setup.dtype is torch.bfloat16, "use_cpu": setup.devices[0].type == "cpu"}
         args = config(
-            tempfile.gettempdir(), learning_rate=0.0, max_length=setup.length, **kinds, **steps, **quiet
+            tempfile.gettempdir(),
+            max_steps=1,
+            learning_rate=0.0,
+            max_length=setup.length,
+            **kinds,
+            **steps,
+            **quiet,
         )
         lora = peft.LoraConfig(
             r=16, lora_dropout=dropout, target_modules="all-linear", init_lora_weights=False

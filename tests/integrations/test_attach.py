@@ -1,6 +1,7 @@
 """`attach` leaves any trainer its stock weights and metrics, whatever its own methods do."""
 
 import copy
+import gc
 import warnings
 from types import MethodType
 
@@ -434,3 +435,11 @@ def test_what_is_no_trainer_or_would_undo_the_pipeline_is_refused(arguments):
         attach(hf.Trainer(args=arguments(CPU[0]), model_init=lambda: tiny.llama()))
     with pytest.raises(ValueError, match="bf16_full_eval"):
         attach(hf.Trainer(tiny.llama(), arguments(CPU[0], bf16_full_eval=True)))
+
+
+def test_the_options_of_load_outlive_its_pipeline(arguments, tmp_path):
+    tiny.llama().save_pretrained(tmp_path / "model")
+    model = load(tmp_path / "model", ["cpu"] * 2, recompute=2, chunks=3, schedule="interleaved").model
+    gc.collect()
+    plan = Pipeline.of(attach(hf.Trainer(model, arguments(torch.device("cpu")))).model).plan
+    assert (plan.chunks, len(plan.recomputed), len(plan.devices), len(plan.stages)) == (3, 2, 2, 4)

@@ -161,6 +161,8 @@ class Accumulation:
     def _way_for(self, inputs: Any) -> _Way:
         if has_chunks(inputs):
             return _Way.IN_CHUNKS
+        if self._waiting and not self._runner.cuts_methods:  # counting would read the whole model again
+            return _Way.TOGETHER
         chunks = self._runner.count_chunks(inputs)
         has_company = self._may_wait and (bool(self._waiting) or not self._ends_window)
         if self._runner.cuts_methods:
@@ -168,7 +170,7 @@ class Accumulation:
         window = getattr(self._trainer, "current_gradient_accumulation_steps", 1)
         if (plan := self._runner.pipeline.plan).streamed:  # one upload of the weights then serves the window
             chunks = min(chunks, len(plan.devices))
-        return _Way.TOGETHER if self._waiting or (has_company and window >= chunks) else _Way.AT_ONCE
+        return _Way.TOGETHER if has_company and window >= chunks else _Way.AT_ONCE
 
     def _run_waiting(self) -> None:
         batches, self._waiting, self._expected = self._waiting, [], None

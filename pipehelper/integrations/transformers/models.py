@@ -12,9 +12,11 @@ from transformers import PreTrainedModel, Trainer
 
 from pipehelper.parallel import parallelize, route_calls
 from pipehelper.pipeline import Pipeline, find_pipeline
+from pipehelper.placement import Plan
 from pipehelper.placement.apply.dispatched import is_dispatched, remove_dispatch_hooks
 from pipehelper.placement.devices import resolve_devices
 from pipehelper.placement.solve.chunks import chunks_to_fill_a_ring
+from pipehelper.runtime.instrument.instrumentation import Instrumentation
 from pipehelper.runtime.instrument.wrappers import ModuleWrapper
 
 _MOST_ITEMS = 64  # a longer list on a trainer holds data
@@ -31,10 +33,14 @@ def pipeline_for(
         route_calls(present, check)
         return present
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    inherited = _options_of(present, keeps_cut=devices is None and not {"layers", "schedule"} & set(options))
-    if devices is None:
-        devices = _devices_of(model) if present is None else present.plan.devices
-    options = {**inherited, **options}
+    options, placed = dict(options), _instrumentation_of(model)
+    if placed is not None and placed.scheduler is not None:
+        plan = placed.scheduler.plan if present is None else present.plan
+        keeps_cut = devices is None and not {"layers", "schedule"} & set(options)
+        options = _options_of(placed, plan, present, keeps_cut) | options
+        devices = plan.devices if devices is None else devices
+    elif placed is not None and placed.moves and devices is None:  # the model was unpickled
+        devices = list(dict.fromkeys(placed.stage_devices))
     # The plan cannot see that the trainer will turn checkpointing on, after which a chunk keeps little.
     is_open = (
         options.get("schedule", "auto") == "auto" and not options.get("offload") and "example" not in options
@@ -88,28 +94,25 @@ def _named_models(trainer: Trainer) -> Iterator[tuple[str, nn.Module]]:
         yield from (each for each in named if isinstance(each[1], PreTrainedModel))
 
 
-def _options_of(pipeline: Pipeline | None, keeps_cut: bool) -> dict[str, Any]:
-    """What a new pipeline takes over, whose model may wrap that one's, as peft's does."""
-    if pipeline is None:
-        return {}
-    plan, engine = pipeline.plan, pipeline._engine
+def _instrumentation_of(model: nn.Module) -> Instrumentation | None:
+    """It outlives the model's pipeline, as after `load(...).model`."""
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return next((each.instrumentation for each in forwards if isinstance(each, ModuleWrapper)), None)
+
+
+def _options_of(
+    placed: Instrumentation, plan: Plan, pipeline: Pipeline | None, keeps_cut: bool
+) -> dict[str, Any]:
+    """What a new pipeline takes over from the last, whose model its own may wrap, as peft's does."""
     options: dict[str, Any] = {
         "chunks": plan.chunks,
         "schedule": plan.schedule,
-        "recompute": [pipeline.model.get_submodule(name) for name in plan.recomputed],
+        "recompute": [module for module, layer in placed.layers() if layer.recomputed],
         "slices": plan.slices,
         "offload": bool(plan.streamed),
-        "timeout": engine.timeout,
-        "harmless_state": [f"*{name}" for name in engine.harmless_state],
     }
+    if pipeline is not None:
+        engine = pipeline._engine
+        options |= {"timeout": engine.timeout, "harmless_state": [f"*{x}" for x in engine.harmless_state]}
     chosen = {"balance": plan.balance, "memory": plan.limits} if keeps_cut else {}
     return options | {name: value for name, value in chosen.items() if name in plan._given}
-
-
-def _devices_of(model: nn.Module) -> list[torch.device] | None:
-    """Those of a model whose pipeline is gone, as after `load(...).model`."""
-    for module in model.modules():
-        if isinstance(wrapper := vars(module).get("forward"), ModuleWrapper):
-            devices = list(wrapper.instrumentation.stage_devices)
-            return list(dict.fromkeys(devices)) if wrapper.instrumentation.moves else devices
-    return None

@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-WORTH_DEFERRING = 1 << 15
-"""The automatic schedule puts off the gradient of a weight only if it has this many elements."""
+from torch import Tensor
+
+_SMALL, _LOW_RANK, _SKINNY = 1 << 15, 64, 32
+
+
+def is_adapter(weight: Tensor) -> bool:
+    """Whether it has the shape of a low-rank factor. Launching its product costs more than computing it."""
+    return min(weight.shape) <= _LOW_RANK and max(weight.shape) >= _SKINNY * min(weight.shape)
+
+
+def is_worth_deferring(weight: Tensor) -> bool:
+    """Whether the automatic schedule may put off its gradient, which takes some Python for each call."""
+    return weight.numel() >= _SMALL and not is_adapter(weight)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pipehelper._torch import CAST, GROUPED_MM, UNSAFE_VIEW, TorchDispatchMode, flop_formula
 from pipehelper.batch import leaves
-from pipehelper.placement.cost.costs import WORTH_DEFERRING, Cost
+from pipehelper.placement.cost.costs import Cost, is_worth_deferring
 from pipehelper.placement.cost.fakes import FakeOpRunner
 
 aten = torch.ops.aten
@@ -188,7 +188,7 @@ class Meter(TorchDispatchMode):
             self._linear_inputs.update((self.visit, _key(tensor)) for tensor in unseen)
             size = sum(tensor.nbytes for tensor in (*unseen, *outputs))
             part_cost.deferred += size
-            part_cost.slight += size * (args[-1].numel() < WORTH_DEFERRING)
+            part_cost.slight += size * (not is_worth_deferring(args[-1]))
 
     def _note_cast(self, cast: Tensor, trains: bool) -> None:
         """Count autocast's copy of a weight apart from activations, since all chunks of a step share it."""

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from pipehelper import _torch
-from pipehelper.placement.cost.costs import WORTH_DEFERRING
+from pipehelper.placement.cost.costs import is_adapter, is_worth_deferring
 from pipehelper.runtime.context import thread
 from pipehelper.runtime.layers.forward import Forward
 from pipehelper.runtime.layers.patches import runs_as_written
@@ -31,12 +31,12 @@ _CONV1D = "transformers.pytorch_utils", "Conv1D.forward"
 
 def worth_fusing(weights: Mapping[Tensor, int | None], schedule: str) -> dict[Tensor, int | None]:
     """Those of `weights` to fuse. A small one costs more in Python than it saves, unless it is deferred."""
-    least = 0 if traits(schedule).splits_backward else WORTH_DEFERRING
+    defers_all = traits(schedule).splits_backward
     return {
         weight: home
         for weight, home in weights.items()
         if type(weight) is nn.Parameter
-        and weight.numel() >= least
+        and (defers_all or is_worth_deferring(weight))
         and can_bypass_autograd(weight)
         and weight.is_floating_point()
         and weight.is_contiguous()
@@ -77,9 +77,12 @@ class LinearForward(Forward):
         assert weight is not None
         with _torch.no_function_modes():
             device, dtype = x.device, weight.dtype
-            is_plain = self._is_plain_call(module)
             cast = torch.is_autocast_enabled(device.type) and dtype in _CASTABLE and x.dtype in _CASTABLE
             fused = weight in config.fused and weight.requires_grad and torch.is_grad_enabled()
+            # One copy for the whole step saves nothing where it would need no cast, or only a tiny one.
+            is_cheap = dtype == torch.get_autocast_dtype(device.type) or is_adapter(weight)
+            wants_copy = cast and not (is_cheap and device == weight.device)
+            is_plain = (fused or wants_copy) and self._is_plain_call(module)
             fused = fused and may_fuse(module, is_plain)
             # The weight comes to the input where the device mode would bring it there too.
             stays = device in (weight.device, context.device) or (

@@ -24,7 +24,7 @@ class Scheduler:
     """A `placement` gives the worker of each position along a path. Each kind of call is tuned by itself."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._is_tuned = plan, traits(plan.schedule).is_tuned
+        self.plan, self._is_tuned = plan, traits(plan.schedule).is_tuned
         self._tuners: dict[Hashable, Tuner] = {}
         self._profiles: tuple[Profile, ...] = ()
         self._profiles_lock = threading.Lock()
@@ -49,19 +49,19 @@ class Scheduler:
     def training(self, kind: Hashable, placement: tuple[int, ...], batches: Sequence[Any]) -> Schedule:
         """Forward and backward passes together."""
         if not self._is_tuned:
-            return schedules.build(self._plan.schedule, placement, len(batches))
+            return schedules.build(self.plan.schedule, placement, len(batches))
         if kind not in self._tuners or self._tuners[kind].placement != placement:
             # The plan has left room by the size of each stage, and a device's two stages may differ in that.
-            is_as_planned = placement == tuple(stage.worker for stage in self._plan.stages)
-            activation = self._plan.costs.activation if is_as_planned else 1.0
-            self._tuners[kind] = Tuner(placement, self._plan.in_flight, activation)
+            is_as_planned = placement == tuple(stage.worker for stage in self.plan.stages)
+            activation = self.plan.costs.activation if is_as_planned else 1.0
+            self._tuners[kind] = Tuner(placement, self.plan.in_flight, activation)
             if len(self._tuners) > _MOST_TUNERS:
                 del self._tuners[next(iter(self._tuners))]
         return self._tuners[kind].schedule(relative_sizes(batches))
 
     def sliced(self, placement: tuple[int, ...], sequences: Sequence[int]) -> Schedule:
         """The same for slices. They are cut for equal work, so there is nothing to tune."""
-        split = self._is_tuned or traits(self._plan.schedule).splits_backward
+        split = self._is_tuned or traits(self.plan.schedule).splits_backward
         return patterns.distribute(placement, sum(sequences), patterns.sliced(placement, sequences, split))
 
     def wants_timings(self, kind: Hashable, trains: bool) -> bool:
@@ -88,7 +88,7 @@ class Scheduler:
 
     @contextmanager
     def recording(self) -> Iterator[Profile]:
-        profile = Profile(self._plan.devices)
+        profile = Profile(self.plan.devices)
         with self._profiles_lock:
             self._profiles += (profile,)
         try:
