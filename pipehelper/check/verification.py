@@ -22,7 +22,7 @@ from pipehelper.runtime.engine import Engine
 from pipehelper.runtime.timing.scheduler import scheduler_for
 
 _CAUSES = (
-    "The usual causes: the loss is a sum, or a mean over something that the weights do not count (pass "
+    "The usual causes: the loss is a sum, or a mean over something other than rows or labels (pass "
     "weight=), or rows affect each other, as in BatchNorm. Pipeline(..., check=True) mends all of these."
 )
 _NOISE = (

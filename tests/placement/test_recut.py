@@ -124,7 +124,7 @@ def test_a_cut_that_does_not_fit_is_neither_made_nor_advised(x):
 
 
 def test_a_call_that_uses_one_stage_is_named(x):
-    pipe = Pipeline(mlp(4, 2 * WIDTH), ["cpu"] * 2, chunks=2)
+    pipe = Pipeline(mlp(4, 2 * WIDTH), ["cpu"] * 2, chunks=2, schedule="1f1b")
     with pytest.warns(UserWarning, match="100% of the work.*does not use 2"):
         pipe.forward_backward(x.repeat(1, 1, 2), lambda model, x: model[1](model[0](x)).mean())
 
