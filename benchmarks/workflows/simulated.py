@@ -20,7 +20,16 @@ from benchmarks.workflows.contest import SPECIAL_TOKENS, Contest, Setup
 from pipehelper import Pipeline
 from pipehelper.check.joins import LearningJoiner
 
-COLUMNS = ("device_map, s", "Speed-up", "With a free host", "Balance", "Devices busy", "Host busy")
+COLUMNS = (
+    "device_map, s",
+    "Speed-up",
+    "With a free host",
+    "Balance",
+    "Devices busy",
+    "Host busy",
+    "Host, s",
+    "Under device_map, s",
+)
 WARMUP = 3  # the auto schedule measures two steps, and under SFT's trainer the first is not one of them
 _GPUS = 4
 _FREE_HOST = Machine(host_scale=0, launch=0)
@@ -89,4 +98,6 @@ def row(name: str, contest: Contest, warmup: int) -> tuple[str, ...]:
         " ".join(map(str, pipe.plan.balance)),
         " ".join(f"{share:.0%}" for share in ours.busy.values()),
         f"{ours.host:.0%}",
+        f"{ours.host * ours.seconds:.2f}",
+        f"{stock.host * stock.seconds:.2f}",
     )
