@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from pipehelper import schedules
 from pipehelper.runtime.executor.timer import TurnTiming, typical_seconds
@@ -14,6 +15,9 @@ from pipehelper.schedules.planner import refit, without_idle_splits
 
 MEASURED_STEPS = 2
 _MOST_SCHEDULES = 32
+# Turns vary, and in an order without slack each late one delays all others. So a chunk is planned to arrive
+# this share of a forward turn late, which also covers its copy.
+_SLACK = 0.1
 _ALIKE = 0.8  # chunks that are all above this share of the largest are planned as equals
 
 
@@ -65,8 +69,10 @@ def _costs(timings: Sequence[TurnTiming], stages: int) -> Costs:
     def typical(stage: int, kind: Kind) -> float:
         return typical_seconds(samples[stage, kind])
 
+    forward = [typical(stage, Kind.FORWARD) for stage in range(stages)]
     return Costs(
-        forward=[typical(stage, Kind.FORWARD) for stage in range(stages)],
+        forward=forward,
+        transfer=_SLACK * fmean(forward),
         input=[typical(stage, Kind.INPUT) or typical(stage, Kind.BACKWARD) for stage in range(stages)],
         weight=[typical(stage, Kind.WEIGHT) for stage in range(stages)],
     )
