@@ -75,8 +75,7 @@ def test_the_check_measures_the_worst_tensor(found, error):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch's own interleaved schedules fail here in 2.11")
 def test_all_contenders_agree_with_the_plain_model_and_are_charted(run, results, tmp_path, capsys):
     training, scoring = run("compare --workload transformer scoring --chunks 4")
-    assert set(training["contenders"]) == {*compare.DEFAULT, "1f1b"}
-    assert set(scoring["contenders"]) == set(compare.DEFAULT)
+    assert set(training["contenders"]) == set(scoring["contenders"]) == set(compare.DEFAULT)
     assert len(training["contenders"]["torch"]["trial"]) == 5
 
     assert capsys.readouterr().err.count("FSDP2") == 2  # each workload's table, as it came
@@ -104,9 +103,10 @@ def test_a_wrong_gradient_fails_the_run_and_is_not_charted(run, results, tmp_pat
 
 
 def test_contenders_run_on_accelerators(run, virtual):
-    for record in run("compare --workload transformer scoring --chunks 2 --devices vdev:0,vdev:1"):
-        assert set(record["skipped"]) == {"torch", "fsdp"}
-        assert set(compare.DEFAULT) - set(record["contenders"]) == {"torch", "fsdp"}
+    line = "compare --workload transformer scoring --chunks 2 --devices vdev:0,vdev:1 --contender"
+    names = {*compare.DEFAULT, "tuned", "parlai"}
+    for record in run(" ".join([line, *sorted(names)])):
+        assert set(record["skipped"]) == names - set(record["contenders"]) == {"torch", "fsdp"}
 
 
 @pytest.mark.parametrize("name", ["distilgpt2", "lora", "encoder-decoder"])

@@ -30,8 +30,8 @@ def draw(section: Record) -> str:
         "never waiting for another.",
         f"Bars are medians of {section['rounds']} alternating rounds, and whiskers their quartiles. Every "
         "gradient and score was checked against the plain model's.",
-        "torch pipelining has stages cut by measured time, and the schedule that won a trial. So has tuned "
-        "pipehelper, by measured work; the other runs with its defaults.",
+        "torch pipelining has stages cut by measured time, and the schedule that won a trial. pipehelper "
+        "runs with its defaults, unless its bar says otherwise.",
     ]
     parts = [
         text(MARGIN, 38, "Speed, as a share of the ceiling", size=19, weight=600),

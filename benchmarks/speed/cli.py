@@ -117,7 +117,7 @@ def _parser() -> ArgumentParser:
         sub.add_argument(flag, nargs="+", choices=list(choices), default=names, metavar="NAME", help=text)
 
     sub = measuring("compare", 3, list(WORKLOADS))
-    several(sub, "--contender", compare.CONTENDERS, f"{' '.join(compare.DEFAULT)}, and 1f1b on transformer")
+    several(sub, "--contender", compare.CONTENDERS, compare.DEFAULT)
     several(sub, "--torch-schedule", torch_contender.SCHEDULES, "all that apply; the fastest competes")
     sub.add_argument("--chunks", type=count, default=8, help="the batch grows with them; default: 8")
     sub.add_argument("--traffic", action="store_true", help="also count the bytes that pass between devices")

@@ -17,11 +17,14 @@ from benchmarks.speed.torch_rank import Rank
 from benchmarks.speed.workloads import WORKLOADS, Workload
 from pipehelper import schedules
 
-DEFAULT = ("pipehelper", "tuned", "torch", "fsdp", "plain", "parlai", "one-at-a-time", "ceiling")
-CONTENDERS = (*DEFAULT, "torch-padded", *schedules.NAMES)
+DEFAULT = ("pipehelper", "torch", "fsdp", "plain", "one-at-a-time", "ceiling")
+CONTENDERS = (*DEFAULT, "tuned", "parlai", "torch-padded", *schedules.NAMES)
 
 # A trial's winner is warm already, and a contender that measures nothing needs one step.
-_WARMUPS = {"tuned": 0, "torch": 0, "torch-padded": 0, "fsdp": 1, "plain": 1, "parlai": 1, "ceiling": 1}
+_WARMUPS = {
+    **dict.fromkeys(["tuned", "torch", "torch-padded"], 0),
+    **dict.fromkeys(["fsdp", "plain", "parlai", "one-at-a-time", "ceiling"], 1),
+}
 _PADDING = {"torch": "; pads only what it sends", "torch-padded": "; all chunks padded to the longest row"}
 
 
@@ -46,7 +49,7 @@ def _contest(name: str, options: Namespace, ranks: Callable[[str], Processes]) -
     field: dict[str, Contender] = {}
     skipped = {}
     with ExitStack() as stack:
-        for entrant in dict.fromkeys(options.contender or [*DEFAULT, *["1f1b"] * (name == "transformer")]):
+        for entrant in dict.fromkeys(options.contender):
             try:
                 if entrant.startswith("torch"):
                     if entrant == "torch-padded" and not workload.ragged:
