@@ -70,8 +70,8 @@ class Pipeline:
             cutting, without the memory for them.
         compute_loss: How to run a chunk of `example`. By default the model is called with it.
         in_flight: For `"auto"`, how many chunks' activations a device may hold: one number, or one for each
-            device. The plan leaves room for them. By default the number of devices, or fewer where memory is
-            short.
+            device. The plan leaves room for them. By default the number of devices, fewer where memory is
+            short, and up to half as many again where each device has two stages.
         timeout: Raise `TimeoutError`, saying who holds and who awaits each device, if no turn ends for this
             many seconds.
         check: Whether to make every result that of the plain model on the whole batch. The first call of a

@@ -46,8 +46,10 @@ def pipeline_for(
         options.get("schedule", "auto") == "auto" and not options.get("offload") and "example" not in options
     )
     if is_open and any(vars(trainer.args).get(name) for name in _CHECKPOINTING):
-        devices = None if devices is None else resolve_devices(devices)
-        options.setdefault("in_flight", chunks_to_fill_a_ring(len(resolve_devices(devices))))
+        workers = resolve_devices(devices)
+        options.setdefault("in_flight", chunks_to_fill_a_ring(len(workers)))
+        if devices is not None:  # an iterator of them is used up by now
+            devices = workers
     return Pipeline.of(parallelize(model, devices, **options))
 
 

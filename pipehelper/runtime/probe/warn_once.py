@@ -64,15 +64,16 @@ class WarnOnce:
         if probe.cuts_sequences and self._sequence_first:
             self.once(
                 "sequence first",
-                f"{self._sequence_first[0]} has batch_first=False, and it looks as if the batch was cut "
-                "along its sequences, which gives wrong results. Say where the rows are, as in Along(x, 1).",
+                f"The module {self._sequence_first[0]} has batch_first=False, and it looks as if the batch "
+                "was cut along its sequences, which gives wrong results. Say where the rows are, as in "
+                "Along(x, 1).",
             )
         if self._routers:
             self.once(
                 "expert capacity",
-                f"{self._routers[0]} limits how many tokens an expert takes. If it counts them across rows, "
-                "each chunk has a limit of its own, and drops other tokens than the whole batch would. "
-                "pipe.verify(batch) tells whether that is so.",
+                f"The module {self._routers[0]} limits how many tokens an expert takes. If it counts them "
+                "across rows, each chunk has a limit of its own, and drops other tokens than the whole batch "
+                "would. pipe.verify(batch) tells whether that is so.",
             )
         if probe.auxiliary_loss is not None:
             self.once(
