@@ -85,10 +85,12 @@ def test_all_contenders_agree_with_the_plain_model_and_are_charted(run, results,
     assert words.count("torch pipelining") == 2
 
 
-def test_a_rehearsal_counts_each_activation_once_each_way(virtual):
+@pytest.mark.parametrize("balance", [(2, 2), (1, 1, 1, 1)])
+def test_a_rehearsal_counts_each_activation_once_each_way(virtual, balance):
     workload = WORKLOADS["transformer"]("quick", 2)
     ids, width = workload.batch["input_ids"], workload.model().embedding.embedding_dim
-    assert Rehearsal().traffic("transformer", "quick", 2, 2) == 2 * ids.numel() * width * 4 + ids.nbytes
+    activations = 2 * (len(balance) - 1) * ids.numel() * width * 4
+    assert Rehearsal().traffic("transformer", "quick", 2, 2, balance) == activations + ids.nbytes
 
 
 def test_a_wrong_gradient_fails_the_run_and_is_not_charted(run, results, tmp_path, monkeypatch, capsys):

@@ -82,7 +82,7 @@ def _contest(name: str, options: Namespace, ranks: Callable[[str], Processes]) -
             entries[entrant]["bytes"] = contender.traffic() if options.traffic else None
     if options.traffic and "pipehelper" in entries:
         (entries["pipehelper"]["bytes"],) = ranks("rehearsal").call(
-            "traffic", name, options.size, options.chunks, len(devices)
+            "traffic", name, options.size, options.chunks, len(devices), field["pipehelper"].balance
         )
     for entrant in entries.keys() & _PADDING if workload.ragged else ():
         entries[entrant]["note"] += _PADDING[entrant]

@@ -23,12 +23,14 @@ class Contender(NamedTuple):
     """`step` returns when the devices are done. `result` is the last step's gradients or scores.
 
     `traffic` gives the bytes that pass between devices in a step, if they are known. It may run a step.
+    `balance` is a pipeline's.
     """
 
     step: Callable[[], object]
     result: Callable[[], Named]
     note: Callable[[], str] = str
     traffic: Callable[[], float | None] = lambda: None
+    balance: Sequence[int] | None = None
 
 
 class DoesNotApply(Exception):
@@ -42,18 +44,19 @@ def pipelined(
     schedule: str = "auto",
     whole: bool = False,
     measured: bool = False,
+    balance: Sequence[int] | None = None,
 ) -> Iterator[Contender]:
     """A `Pipeline`. `whole` leaves the batch in one piece, and `measured` passes it as an example."""
     model, batch = workload.model(), moved(workload.batch, devices[0])
     cut = Chunks([moved(chunk, devices[0]) for chunk in workload.chunks]) if workload.ragged else batch
     chunks = 1 if whole and not workload.ragged else workload.count
     options = {"example": cut, "optimizer": "sgd" if workload.trains else "none"} if measured else {}
-    with Pipeline(model, devices, chunks=chunks, schedule=schedule, **options) as pipe:
+    with Pipeline(model, devices, chunks=chunks, schedule=schedule, balance=balance, **options) as pipe:
 
         def run() -> Any:
             return pipe.forward_backward(cut) if workload.trains else pipe(**batch)["scores"]
 
-        contender = _of_one_model(workload, model, devices, run)
+        contender = _of_one_model(workload, model, devices, run)._replace(balance=pipe.plan.balance)
         yield contender._replace(note=lambda: f"{schedule}, layers {'+'.join(map(str, pipe.plan.balance))}")
 
 
