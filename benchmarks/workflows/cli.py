@@ -55,7 +55,7 @@ def _simulate(options: Namespace) -> None:
 
 def _setup(kind: type[Setup], devices: Sequence[torch.device], options: Namespace) -> Setup:
     sizes = {name: size for name in _SIZES if (size := getattr(options, name))}
-    return kind(devices, {"schedule": options.schedule}, **sizes)
+    return kind(devices, {"schedule": options.schedule, "chunks": options.chunks}, **sizes)
 
 
 def _contest(name: str, setup: Setup) -> Contest:
@@ -83,6 +83,7 @@ def _parser() -> ArgumentParser:
     where.add_argument("--devices", type=lambda text: text.split(","), help="by default, Pipeline's choice")
     where.add_argument("--simulated", action="store_true", help="Llama 8B and Flux on four simulated GPUs")
     parser.add_argument("--schedule", choices=NAMES, default="auto", help=default)
+    parser.add_argument("--chunks", type=count, help="by default, Pipeline's choice")
     either = "default: {}, or {} if simulated".format
     for name in _SIZES:
         sizes = getattr(Setup, name), getattr(simulated.PublishedShapes, name)

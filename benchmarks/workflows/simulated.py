@@ -75,13 +75,14 @@ class PublishedShapes(Setup):
 @contextmanager
 def gpus() -> Iterator[list[torch.device]]:
     """Build and time a contest inside the block."""
-    # The check refuses to cut a call whose rows all have the same outputs, and here all outputs are zeros.
+    # All outputs are zeros here. The check takes that as no evidence, and would neither cut nor trim a call.
     rows_differ = property(lambda _: True, lambda *_: None)
     with (
         intra_op_threads(1),  # the host's time is that of the threads that launch
         virtual_gpus(_GPUS) as devices,
         trainers_as_on_cuda(devices[0]),
         mock.patch.object(LearningJoiner, "saw_rows_differ", rows_differ, create=True),
+        mock.patch("pipehelper.check.trimmer.ends_in_zeros", return_value=True),
     ):
         yield devices
 
