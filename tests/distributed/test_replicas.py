@@ -62,6 +62,7 @@ def assert_identical(tensors, group):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.usefixtures("transformers")
 @on_ranks(2, 3)
 def test_transformers_match_the_unsplit_model_over_five_steps(group, name):
     from tests.distributed import models

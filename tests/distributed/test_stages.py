@@ -49,6 +49,7 @@ def assert_step(stages, reference, batch, loss, whole=None):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.usefixtures("transformers")
 @on_ranks(2, 3)
 def test_transformers_match_the_unsplit_model_over_five_steps(group, name):
     from tests.distributed import models
@@ -375,6 +376,7 @@ def test_stages_need_torch_distributed():
         Stages(mlp(), pairs(), squared_error)
 
 
+@pytest.mark.usefixtures("transformers")
 @on_ranks(2)
 def test_a_meta_transformer_gets_weights_that_a_plain_model_can_load(group, tmp_path):
     from tests.distributed import models

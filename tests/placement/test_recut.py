@@ -8,6 +8,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from pipehelper import Pipeline
@@ -184,7 +185,7 @@ def test_work_that_cannot_be_counted_is_not_judged(x):
 )
 def test_multiplications_agree_with_pytorchs_counter(function, shapes):
     args = [shape if isinstance(shape, str) else torch.randn(shape) for shape in shapes]
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # it misses fused kernels
         result = function(*args)
     assert (
         2 * multiplications(function.__name__, args, operands_of(args, {}), result)
