@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import time
+import warnings
 import weakref
 from collections import defaultdict
 from functools import partial
@@ -283,6 +284,7 @@ class Translator(nn.Module):
 
 
 def test_every_decoder_stage_gets_the_encoders_output(devices):
+    warnings.filterwarnings("ignore", "The AccumulateGrad node")  # torch 2.11's, about two devices' streams
     parallel_state.initialize_model_parallel(1, 4, None, 1, devices=devices)
     apex.setup_microbatch_calculator(0, None, 8, 2, 1)
     model = apex.build_model(Translator, model_type=apex.ModelType.encoder_and_decoder)

@@ -54,7 +54,8 @@ def test_documents_overlap_in_a_step(devices):
 def test_a_call_joins_its_tokens_and_is_not_taken_for_one_with_rows():
     packed = flattened([4] * 8)
     stacked = {key: value.view(8, 4) for key, value in packed.items()}
-    assert_calls_match(llama(use_cache=False), ["cpu"] * 2, [stacked, packed, flattened()])
+    model = llama(use_cache=False).double()  # in float32, rounding reaches the tolerance
+    assert_calls_match(model, ["cpu"] * 2, [stacked, packed, flattened()])
 
 
 def test_the_inner_models_call_is_cut_under_a_loss_that_needs_the_whole_row():

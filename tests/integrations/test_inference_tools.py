@@ -111,6 +111,8 @@ def test_sentence_transformers_learns_to_rank(devices, encoder, cached):
 @pytest.mark.parametrize(("devices", "rows"), [("accelerators", 4), ("cpu", 1)], indirect=["devices"])
 def test_a_cached_loss_repeats_the_dropout_of_its_first_pass(devices, encoder, rows):
     """It embeds each batch without gradients, and again in a hook of the backward pass."""
+    if torch.__version__ < "2.13" and torch.device(devices[0]).type == "vdev":
+        pytest.skip("the loss calls fork_rng, which takes every accelerator for CUDA in torch 2.11")
     warnings.filterwarnings("ignore", "The last 4 calls")
     for module in encoder.train().modules():
         if isinstance(module, torch.nn.Dropout):
