@@ -171,7 +171,8 @@ def _is_on() -> bool:
 def _is_exempt(cls: type, args: Any) -> bool:
     """Ours move tensors on purpose. One that is given code to run, as a checkpoint is, may span stages."""
     runs_code = (args and callable(args[0])) or any(isinstance(x, nn.Module) for x in args)
-    return runs_code or cls.__module__.startswith("pipehelper.")
+    # In torch 2.11 a checkpoint saves its inputs with a function, and its replay needs them where they were.
+    return runs_code or cls.__module__.startswith(("pipehelper.", "torch.utils.checkpoint"))
 
 
 def _device_for_function(context: ChunkContext, operands: Sequence[Tensor]) -> torch.device:
