@@ -34,6 +34,7 @@ def assert_gives_up(pipe, batch, cause, compute_loss=None):
         assert_same_step(pipe, batch, compute_loss)
 
 
+@pytest.mark.skipif(hf.__version__.startswith("5.17."), reason="its Doge is not causal without a mask")
 def test_a_setting_with_which_the_length_is_compared():
     pipe = sliced_once(llama(hf.DogeForCausalLM, keep_window_size=40), rows(length=40))
     assert_gives_up(pipe, rows(), "keep_window_size, which is 40")
