@@ -47,6 +47,8 @@ def install(count=MAX_DEVICES):
     _kernels.register()  # first, as the backend claims every op that is left
     _native.vdev_install(count)
     torch.utils.rename_privateuse1_backend("vdev")
+    if torch.__version__ < "2.13":  # without this, it takes the devices for unused and never synchronises one
+        _module._lazy_init = lambda: None
     torch._register_device_module("vdev", _module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _module.default_generators = tuple(torch.ops.vdev.default_generator(index) for index in range(count))
