@@ -130,7 +130,8 @@ class Message:
             self._channel.wait(work)
             if sent is not self._flat:
                 self._flat.copy_(sent)
-                sent.set_()  # free-threaded Python would keep its memory until the thread that made it runs
+                # Free-threaded Python would keep its memory until the thread that made it runs.
+                sent.set_()  # type: ignore[call-overload]
 
     @torch.no_grad()
     def deliver(self, wanted: set[Tensor]) -> None:
