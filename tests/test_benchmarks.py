@@ -106,7 +106,7 @@ def test_a_wrong_gradient_fails_the_run_and_is_not_charted(run, results, tmp_pat
 
 def test_contenders_run_on_accelerators(run, virtual):
     line = "compare --workload transformer scoring --chunks 2 --devices vdev:0,vdev:1 --contender"
-    names = {*compare.DEFAULT, "tuned", "parlai"}
+    names = {*compare.DEFAULT, "tuned", "parlai", "1f1b"}
     for record in run(" ".join([line, *sorted(names)])):
         assert set(record["skipped"]) == names - set(record["contenders"]) == {"torch", "fsdp"}
 

@@ -56,8 +56,10 @@ def pipelined(
         def run() -> Any:
             return pipe.forward_backward(cut) if workload.trains else pipe(**batch)["scores"]
 
-        contender = _of_one_model(workload, model, devices, run)._replace(balance=pipe.plan.balance)
-        yield contender._replace(note=lambda: f"{schedule}, layers {'+'.join(map(str, pipe.plan.balance))}")
+        yield _of_one_model(workload, model, devices, run)._replace(
+            note=lambda: f"{schedule}, layers {'+'.join(map(str, pipe.plan.balance))}",
+            balance=pipe.plan.balance,
+        )
 
 
 @contextmanager
